@@ -1,0 +1,1 @@
+"""The Dagster project and the command line over `data_assets.builders`."""

@@ -1,0 +1,5 @@
+"""Builds training data into a store (`builders`) and reads it back (`runtime`)."""
+
+from data_assets.errors import DataAssetsError
+
+__all__ = ["DataAssetsError"]

@@ -1,0 +1,38 @@
+"""The errors that users are meant to read, and the phrases that they share."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class DataAssetsError(ValueError):
+    """A fault that the user can mend. The message names the thing, the cause and the remedy."""
+
+
+class Rejected(Exception):
+    """A fault of one sample. The sample is listed with this reason and the build goes on."""
+
+
+def choices(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known name, or lists them all."""
+    names = {name.lower(): name for name in known}
+    if near := difflib.get_close_matches(wrong.lower(), names, n=1):
+        return f'Did you mean "{names[near[0]]}"?'
+    return f"Choose from: {', '.join(names.values())}." if names else "There are none."
+
+
+def listing(items: Iterable[str], most: int = 5) -> str:
+    """The first few items, one to an indented line, and a count of the rest."""
+    lines = list(items)
+    if len(lines) > most:
+        lines[most:] = [f"and {len(lines) - most:,} more"]
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def require(module: str, *, extra: str, purpose: str) -> None:
+    """Refuses to go on without a package that an extra installs."""
+    if importlib.util.find_spec(module) is None:
+        raise DataAssetsError(
+            f'{purpose} needs {module}. Install data-assets with its "{extra}" extra: '
+            f'in a checkout, pip install ".[{extra}]".'
+        )

@@ -1,0 +1,40 @@
+"""What a kind of storage must be able to do."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Protocol
+
+
+class Entry(NamedTuple):
+    url: str
+    size: int
+    modified: float
+    """When the file last changed or arrived, in seconds since the epoch."""
+    version: str
+    """Differs whenever the file's bytes may."""
+
+
+class Storage(Protocol):
+    def stat(self, url: str) -> Entry | None:
+        """The file at `url`, or None if there is no file."""
+
+    def walk(self, folder: str) -> Iterator[Entry]:
+        """Every file below `folder`, in no particular order."""
+
+    def glob(self, pattern: str) -> Iterator[Entry]:
+        """The files that match a shell pattern, in which `**` crosses folders."""
+
+    def open(self, url: str) -> BinaryIO:
+        """A seekable reader. Raises FileNotFoundError if there is no file."""
+
+    def create(self, url: str, source: Path) -> bool:
+        """Gives `url` the bytes of a scratch file, whole or not at all, unless it exists.
+
+        Of several writers that race, exactly one is told True.
+        """
+
+    def delete(self, url: str) -> None:
+        """Removes the file, if there is one."""
+
+    def scratch(self, root: str) -> Path:
+        """A local folder for files on their way to `create` below `root`."""

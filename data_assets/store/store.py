@@ -1,0 +1,134 @@
+"""A store: data files named by checksum, and records that lead from an address to them."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from data_assets.errors import DataAssetsError
+from data_assets.storage import Entry, is_remote, storage_for
+
+FORMAT = 1
+
+Record = dict[str, Any]
+"""A JSON object. Its "files" maps each data file that it needs to that file's size."""
+
+
+def checksum(data: bytes | BinaryIO) -> str:
+    if isinstance(data, bytes):
+        return xxhash.xxh3_128_hexdigest(data)
+    return hashlib.file_digest(data, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def digest(*values: Any) -> str:
+    """The checksum of JSON values, whatever the order of their keys."""
+    return checksum(json.dumps(values, sort_keys=True, separators=(",", ":")).encode())
+
+
+class Store:
+    """Every path that goes in or comes out is relative to the store's root."""
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        root = os.fspath(root)
+        self.root = root.rstrip("/") if is_remote(root) else str(Path(root).expanduser().absolute())
+        self.storage = storage_for(self.root)
+
+    def url(self, path: str) -> str:
+        return f"{self.root}/{path}"
+
+    def walk(self, folder: str) -> dict[str, Entry]:
+        entries = self.storage.walk(self.url(folder))
+        return {entry.url[len(self.root) + 1 :]: entry for entry in entries}
+
+    def delete(self, path: str) -> None:
+        self.storage.delete(self.url(path))
+
+    @contextmanager
+    def scratch_file(self) -> Iterator[Path]:
+        file = self.storage.scratch(self.root) / uuid.uuid4().hex
+        try:
+            yield file
+        finally:
+            file.unlink(missing_ok=True)
+
+    def add_file(self, suffix: str, write: Callable[[BinaryIO], object]) -> tuple[str, int]:
+        """Stores what `write` writes, under its checksum. Returns the path and the size."""
+        with self.scratch_file() as scratch:
+            with scratch.open("wb") as file:
+                write(file)
+            with scratch.open("rb") as written:
+                name = checksum(written)
+            path = f"files/{name[:2]}/{name}{suffix}"
+            self.storage.create(self.url(path), scratch)
+            return path, scratch.stat().st_size
+
+    def add_table(self, table: pa.Table) -> tuple[str, int]:
+        table = table.replace_schema_metadata({"data_assets_format": str(FORMAT)})
+        return self.add_file(".parquet", lambda f: pq.write_table(table, f, compression="zstd"))
+
+    def read_table(self, path: str, columns: Sequence[str] | None = None) -> pa.Table:
+        try:
+            with self.storage.open(self.url(path)) as file:
+                data = file.read()
+        except FileNotFoundError:
+            raise self.damaged(path, "is missing") from None
+        if checksum(data) != PurePosixPath(path).stem:
+            raise self.damaged(path, "does not match its checksum")
+        # No threads: loader workers are forked, and Arrow's pool does not survive that.
+        return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
+
+    def create_json(self, path: str, content: Mapping[str, Any]) -> bool:
+        """Writes `content` with the format and a checksum, unless `path` exists."""
+        sealed = {"format": FORMAT, "checksum": digest(content), **content}
+        with self.scratch_file() as scratch:
+            scratch.write_text(json.dumps(sealed))
+            return self.storage.create(self.url(path), scratch)
+
+    def read_json(self, path: str) -> Record | None:
+        try:
+            with self.storage.open(self.url(path)) as file:
+                data = file.read()
+        except FileNotFoundError:
+            return None
+        try:
+            content = json.loads(data)
+            version, expected = content.pop("format"), content.pop("checksum")
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise self.damaged(path, "is not the JSON that was written") from None
+        if version != FORMAT:
+            raise DataAssetsError(
+                f"{self.url(path)} has format {version}, and this release reads format {FORMAT}. "
+                "Upgrade data-assets."
+            )
+        if digest(content) != expected:
+            raise self.damaged(path, "does not match its checksum")
+        return content
+
+    def find(self, address: str) -> Record | None:
+        return self.read_json(record_path(address))
+
+    def commit(self, address: str, record: Record) -> Record:
+        """Makes a record visible, after its files. Returns the first that anyone committed."""
+        if self.create_json(record_path(address), record):
+            return record
+        return self.find(address) or self.commit(address, record)
+
+    def ensure(self, address: str, make: Callable[[], Record]) -> Record:
+        return self.find(address) or self.commit(address, make())
+
+    def damaged(self, path: str, problem: str) -> DataAssetsError:
+        return DataAssetsError(
+            f'{self.url(path)} {problem}. Run "data-assets verify --repair", then materialize.'
+        )
+
+
+def record_path(address: str) -> str:
+    return f"records/{address[:2]}/{address}.json"

@@ -1,0 +1,126 @@
+"""Batches as flat columns, which are cheap to build and to send, and the forms that users get."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict
+
+from data_assets.errors import DataAssetsError
+from data_assets.store.tensors import DTYPES, Field
+
+Key = tuple[str, ...]
+
+Columns = dict[Key, Any]
+"""Each value has one row per sample: a tensor, or a list of Python values."""
+
+Layout = dict[Key, Field]
+"""One sample's fields. The dtype "json" stands for a Python value."""
+
+
+def as_key(name: str | Sequence[str]) -> Key:
+    return (name,) if isinstance(name, str) else tuple(name)
+
+
+def show(key: Key) -> str:
+    return ".".join(key)
+
+
+def empty(field: Field, rows: int) -> np.ndarray:
+    return np.empty((rows, *field.shape), DTYPES[field.dtype][1])
+
+
+def as_tensor(array: np.ndarray, dtype: str) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor
+
+
+def to_tensordict(columns: Columns, rows: int) -> TensorDict:
+    values = {
+        key: NonTensorStack(*map(NonTensorData, column)) if isinstance(column, list) else column
+        for key, column in columns.items()
+    }
+    return TensorDict(_nest(values), batch_size=[rows])
+
+
+def to_sample(columns: Columns, row: int) -> TensorDict:
+    values = {
+        key: NonTensorData(column[row]) if isinstance(column, list) else column[row]
+        for key, column in columns.items()
+    }
+    return TensorDict(_nest(values), batch_size=[])
+
+
+def to_numpy(columns: Columns) -> dict[str, Any]:
+    """Nested dicts of arrays. NumPy has no bfloat16, and float32 holds it exactly."""
+    arrays = dict(columns)
+    for key, column in columns.items():
+        if isinstance(column, torch.Tensor):
+            arrays[key] = (column.float() if column.dtype == torch.bfloat16 else column).numpy()
+    return _nest(arrays)
+
+
+def flatten(nested: Any, prefix: Key = ()) -> dict[Key, Any]:
+    """The leaves of a TensorDict or of nested dicts."""
+    leaves: dict[Key, Any] = {}
+    for name in nested.keys():  # noqa: SIM118 (a TensorDict iterates over its rows)
+        value, key = nested[name], (*prefix, *as_key(name))
+        # A kept metadata field is one value, even where that value is a dict.
+        if isinstance(value, TensorDict) or (isinstance(value, Mapping) and prefix != ("meta",)):
+            leaves |= flatten(value, key)
+        else:
+            leaves[key] = value
+    return leaves
+
+
+def stack(samples: Sequence[dict[Key, Any]]) -> Columns:
+    """Joins the samples that a transform returned."""
+    columns: Columns = {}
+    for key in dict.fromkeys(key for sample in samples for key in sample):
+        if any(key not in sample for sample in samples):
+            raise DataAssetsError(
+                f'The transform gave "{show(key)}" to only some samples of a batch. '
+                "Return the same fields for every sample."
+            )
+        values = [sample[key] for sample in samples]
+        if all(isinstance(value, torch.Tensor | np.ndarray | np.generic) for value in values):
+            if len(shapes := {tuple(value.shape) for value in values}) > 1:
+                raise DataAssetsError(
+                    f'The transform gave "{show(key)}" the shapes {sorted(shapes)} in one batch. '
+                    "Return one shape for samples that arrive with one shape."
+                )
+            if isinstance(values[0], torch.Tensor):
+                columns[key] = torch.stack(values)
+            else:
+                columns[key] = torch.from_numpy(np.stack(values))
+        elif key[0] != "meta" and all(isinstance(value, int | float) for value in values):
+            columns[key] = torch.tensor(values)
+        else:
+            columns[key] = values
+    return columns
+
+
+def interleave(pieces: Sequence[Columns], slots: Sequence[np.ndarray]) -> Columns:
+    """One batch, in which the rows of each piece lie at its slots."""
+    back = np.argsort(np.concatenate(slots))
+    columns: Columns = {}
+    for key, first in pieces[0].items():
+        if isinstance(first, list):
+            values = [value for piece in pieces for value in piece[key]]
+            columns[key] = [values[row] for row in back]
+        else:
+            columns[key] = first.new_empty((len(back), *first.shape[1:]))
+            for piece, rows in zip(pieces, slots, strict=True):
+                columns[key].index_copy_(0, torch.from_numpy(rows), piece[key])
+    return columns
+
+
+def _nest(flat: Mapping[Key, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        level = nested
+        for name in key[:-1]:
+            level = level.setdefault(name, {})
+        level[key[-1]] = value
+    return nested

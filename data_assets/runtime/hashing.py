@@ -1,0 +1,48 @@
+"""Randomness as a function of position. Libraries' generators may change between releases."""
+
+import numpy as np
+
+from data_assets.store import digest
+
+
+def key_of(*values: object) -> int:
+    """A 64-bit key from JSON values."""
+    return int(digest(*values)[:16], 16)
+
+
+def scramble(key: int | np.ndarray, values: np.ndarray) -> np.ndarray:
+    """A well-mixed uint64 for each value, by SplitMix64's finalizer."""
+    mixed = (values.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15 + key
+    mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
+    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
+    return mixed ^ (mixed >> 31)
+
+
+def uniform(key: int, values: np.ndarray) -> np.ndarray:
+    """A float in [0, 1) for each value."""
+    return (scramble(key, values) >> 11) * 2.0**-53
+
+
+def permute(keys: np.ndarray, values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Where each value goes in the permutation of `range(size)` that its key picks.
+
+    A Feistel network permutes the next power of two, and is applied again to what lands outside.
+    """
+    bits = np.maximum(np.frexp(sizes - 1)[1], 4).astype(np.uint64)
+    result, limits = values.astype(np.uint64), sizes.astype(np.uint64)
+    walking = np.arange(len(result))
+    while len(walking):
+        result[walking] = moved = _feistel(keys[walking], result[walking], bits[walking])
+        walking = walking[moved >= limits[walking]]
+    return result.astype(np.int64)
+
+
+def _feistel(keys: np.ndarray, values: np.ndarray, bits: np.ndarray) -> np.ndarray:
+    low_bits = bits >> 1
+    low_mask, high_mask = (1 << low_bits) - 1, (1 << (bits - low_bits)) - 1
+    low, high = values & low_mask, values >> low_bits
+    # Sums, not xors, which would reach only the even permutations.
+    for turn in range(0, 6, 2):
+        high = (high + scramble(keys, low + (turn << 32))) & high_mask
+        low = (low + scramble(keys, high + (turn + 1 << 32))) & low_mask
+    return high << low_bits | low

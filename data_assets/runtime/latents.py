@@ -1,0 +1,270 @@
+"""Datasets of stored latents, read a batch at a time from memory-mapped parts."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from tensordict import TensorDict
+
+from data_assets.errors import DataAssetsError, choices
+from data_assets.runtime.arguments import one_of, whole
+from data_assets.runtime.batches import Columns, Key, Layout, as_tensor, empty
+from data_assets.runtime.dataset import Bucket, Dataset, Picks, checked_index
+from data_assets.runtime.files import Recent
+from data_assets.runtime.split import Split, Trace, integers
+from data_assets.runtime.statistics import channel_moments
+from data_assets.store.tensors import BARE, INPUT, Field
+
+_META_DTYPES = {"bool": "bool", "int": "int64", "float": "float64", "json": "json"}
+
+
+def open_latents(
+    store: str | os.PathLike[str],
+    dataset: str,
+    split: str = "train",
+    *,
+    snapshot: str | None = None,
+) -> "Latents":
+    """One split of a dataset's latest snapshot, or of the given one."""
+    return Latents(Split(store, dataset, split, snapshot))
+
+
+class _Group(NamedTuple):
+    """What a shard's `rows` table says of one group, by asset and by metadata field."""
+
+    files: dict[str, str | None]
+    rows: dict[str, Sequence[int]]
+    meta: dict[str, Any]
+
+
+class Latents(Dataset):
+    """The samples are runs of consecutive rows of the snapshot's groups, laid end to end."""
+
+    def __init__(self, split: Split) -> None:
+        super().__init__(split)
+        manifest = split.manifest
+        self._assets = manifest["latents"]
+        if not self._assets:
+            raise DataAssetsError(
+                f'"{manifest["dataset"]}" has no latents. Open it with open_tokens, '
+                'or add "latents" to it in datasets.yaml and materialize.'
+            )
+        self._meta = {name: _META_DTYPES[kind] for name, kind in manifest["meta"].items()}
+        groups = split.table("groups")
+        self._files = {asset: groups[f"file.{asset}"] for asset in self._assets}
+        self._shard, self._bucket, self._start, self._count = (
+            integers(groups[column]) for column in ("shard", "bucket", "start", "count")
+        )
+        self._groups: Recent[int, _Group] = Recent(items=8192, size=128 << 20)
+        self._tensors = [
+            {asset: self._fields(asset, shape) for asset, shape in bucket.items()}
+            for bucket in manifest["buckets"]
+        ]
+        self._set_runs(np.arange(len(groups)), np.zeros(len(groups), np.int64), self._count)
+
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    def trace(self, index: int) -> Trace:
+        """The shard, key and kept metadata of a sample."""
+        (group,), (offset,) = self._locate(np.array([checked_index(index, len(self))]))
+        return self._split.trace(int(self._shard[group]), [int(self._start[group]) + offset])[0]
+
+    def empty(self, asset: str) -> torch.Tensor | TensorDict:
+        """The stored encoding of the empty prompt, in the form of `dataset[i][asset]`."""
+        stored = self._asset(asset)
+        if stored["empty"] is None:
+            raise DataAssetsError(
+                f'"{asset}" has no stored empty prompt: only text encoders give one. '
+                'To drop it as a condition, use fill="zeros".'
+            )
+        fields = {
+            name: as_tensor(np.array(array[0]), stored["shapes"][0][name][0])
+            for name, array in self._split.files.latents(stored["empty"]).items()
+            if not name.startswith(INPUT)
+        }
+        return fields[BARE] if BARE in fields else TensorDict(fields, batch_size=[])
+
+    def normalization(
+        self, asset: str, by: Literal["model", "train"] = "model", *, samples: int = 10_000
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The shift and scale of `(latent - shift) * scale`, shaped to broadcast over a batch.
+
+        They are the VAE's own, or give each channel mean 0 and variance 1 over at most `samples`
+        samples that are spread evenly over the snapshot's whole train split.
+        """
+        one_of("by", by, ("model", "train"))
+        stored = self._asset(asset)
+        shapes = stored["shapes"][0] if stored["shapes"] else {}
+        if (field := shapes.get("mean", shapes.get(BARE))) is None:
+            raise DataAssetsError(
+                f'"{asset}" is not one tensor and has no "mean", so it cannot be normalized. '
+                "Scale its fields in a batch transform of your own."
+            )
+        axis = int(asset in self._view_assets())
+        if by == "train":
+            split = self._split
+            train = open_latents(
+                split.store.root, split.manifest["dataset"], snapshot=split.snapshot
+            )
+            shift, variance = channel_moments(train, asset, axis, whole("samples", samples))
+            scale = np.where(variance > 0, variance, 1) ** -0.5
+        elif "scale" in stored["info"]:
+            shift, scale = stored["info"].get("shift", 0.0), stored["info"]["scale"]
+        else:
+            raise DataAssetsError(f'The encoder of "{asset}" states no scale. Use by="train".')
+        shape = (-1, *[1] * (len(field[1]) - axis - 1))
+        return (
+            torch.tensor(shift, dtype=torch.float32).reshape(shape),
+            torch.tensor(scale, dtype=torch.float32).reshape(shape),
+        )
+
+    def _asset(self, asset: str) -> Any:
+        if asset not in self._assets:
+            raise DataAssetsError(
+                f'There is no asset "{asset}" in {self._split}. {choices(asset, self._assets)}'
+            )
+        return self._assets[asset]
+
+    def _view_assets(self) -> list[str]:
+        return [name for name, a in self._assets.items() if a["recipe"].get("input") == ["views"]]
+
+    def _fields(self, asset: str, shape: int | None) -> dict[str, tuple[Key, Field]]:
+        """By a tensor's name in the file: its key in a batch, and its type."""
+        stored = {} if shape is None else self._assets[asset]["shapes"][shape]
+        return {
+            name: (_key(asset, name), Field(dtype, tuple(sizes)))
+            for name, (dtype, sizes) in stored.items()
+        }
+
+    def _set_runs(self, groups: np.ndarray, offsets: np.ndarray, counts: np.ndarray) -> None:
+        self._run_group, self._run_offset = groups, offsets
+        self._edges = np.concatenate([[0], np.cumsum(counts)])
+
+    def _keep_first(self, count: int) -> None:
+        runs = np.searchsorted(self._edges, count)
+        counts = np.diff(np.minimum(self._edges[: runs + 1], count))
+        self._set_runs(self._run_group[:runs], self._run_offset[:runs], counts)
+
+    def _keep_keys(self, keys: list[str]) -> None:
+        # A sample's place: its shard in the high bits, its row of that shard's table in the low.
+        shards = self._shard[self._run_group]
+        firsts = (shards << 32) + self._start[self._run_group] + self._run_offset
+        by_place = np.argsort(firsts)
+        places, counts = firsts[by_place], np.diff(self._edges)
+        found = []
+        for match in self._split.matches(keys, shards):
+            place = (match["shard"] << 32) + match["row"]
+            run = by_place[np.searchsorted(places, place, "right") - 1]
+            if 0 <= place - firsts[run] < counts[run]:
+                found.append({**match, "run": run, "offset": place - firsts[run]})
+        chosen = self._split.one_each(keys, found)
+        runs, offsets = (np.array([m[c] for m in chosen], np.int64) for c in ("run", "offset"))
+        self._set_runs(self._run_group[runs], self._run_offset[runs] + offsets, np.ones_like(runs))
+
+    def _buckets(self, evaluation: bool = False) -> list[Bucket]:
+        if not len(self):
+            return []
+        shard, bucket = self._shard[self._run_group], self._bucket[self._run_group]
+        # Samples with and without an optional input are two groups, but must shuffle as one.
+        heads = np.flatnonzero(np.r_[True, (np.diff(shard) != 0) | (np.diff(bucket) != 0)])
+        starts, bucket = self._edges[heads], bucket[heads]
+        counts = np.diff(starts, append=len(self))
+        order = np.argsort(bucket, kind="stable")
+        return [
+            Bucket(self._layout(bucket[runs[0]]), starts[runs], counts[runs])
+            for runs in np.split(order, np.flatnonzero(np.diff(bucket[order])) + 1)
+        ]
+
+    def _layout(self, bucket: int) -> Layout:
+        layout: Layout = {}
+        for asset, fields in self._tensors[bucket].items():
+            layout.update(fields.values())
+            if not self._assets[asset]["required"]:
+                layout["present", asset] = Field("bool", ())
+        return layout | {("meta", name): Field(dtype, ()) for name, dtype in self._meta.items()}
+
+    def _locate(self, ids: np.ndarray) -> tuple[list[int], list[int]]:
+        """Each sample's group, and its offset there."""
+        runs = self._edges.searchsorted(ids, "right") - 1
+        offsets = ids - self._edges[runs] + self._run_offset[runs]
+        return self._run_group[runs].tolist(), offsets.tolist()
+
+    def _read(self, ids: np.ndarray, picks: Picks) -> Columns:
+        numbers, offsets = self._locate(ids)
+        groups = {number: self._groups.get(number, self._load) for number in set(numbers)}
+        samples = list(zip(numbers, offsets, strict=True))
+        columns: Columns = {}
+        for asset, fields in self._tensors[self._bucket[numbers[0]]].items():
+            mapped = {
+                number: self._split.files.latents(path)
+                for number, group in groups.items()
+                if (path := group.files[asset])
+            }
+            found = [
+                (mapped[number], groups[number].rows[asset][offset]) if number in mapped else None
+                for number, offset in samples
+            ]
+            for name, (key, field) in fields.items():
+                columns[key] = _gather(found, name, field, picks.get(key))
+            if not self._assets[asset]["required"]:
+                columns["present", asset] = torch.from_numpy(np.array(list(map(bool, found))))
+        for name, dtype in self._meta.items():
+            values = [groups[number].meta[name][offset] for number, offset in samples]
+            if dtype == "json":
+                columns["meta", name] = _decode([value.as_py() for value in values])
+            else:
+                columns["meta", name] = torch.from_numpy(np.array(values, dtype))
+        return columns
+
+    def _load(self, number: int) -> tuple[_Group, int]:
+        files = {asset: paths[number].as_py() for asset, paths in self._files.items()}
+        present = [asset for asset, path in files.items() if path]
+        columns = [f"row.{asset}" for asset in present] + [f"meta.{name}" for name in self._meta]
+        table = self._split.rows(int(self._shard[number]), columns)
+        table = table.slice(int(self._start[number]), int(self._count[number]))
+        # A memoryview gives plain ints, which index several times faster than NumPy's.
+        rows: dict[str, Any] = {asset: integers(table[f"row.{asset}"]).data for asset in present}
+        meta = {}
+        for name, dtype in self._meta.items():
+            texts = table[f"meta.{name}"]
+            if dtype == "json":  # Copied, since a slice would keep the whole table in memory.
+                meta[name] = pa.concat_arrays(texts.chunks)
+            else:
+                meta[name] = np.array(_decode(texts.to_pylist()), dtype)
+        size = sum(column.nbytes for column in (*rows.values(), *meta.values()))
+        return _Group(files, rows, meta), size
+
+
+def _key(asset: str, tensor: str) -> Key:
+    if tensor.startswith(INPUT):
+        return "input", asset, tensor.removeprefix(INPUT)
+    return (asset,) if tensor == BARE else (asset, tensor)
+
+
+def _decode(texts: list[str | None]) -> list[Any]:
+    return json.loads(f"[{','.join(text or 'null' for text in texts)}]")
+
+
+def _gather(
+    found: Sequence[tuple[dict[str, np.ndarray], int] | None],
+    name: str,
+    field: Field,
+    picks: np.ndarray | None,
+) -> torch.Tensor:
+    """Copies row by row: a shuffled batch has too few rows in each file for `np.take` to pay."""
+    if picks is not None:
+        field = Field(field.dtype, (picks.shape[1], *field.shape[1:]))
+    out = empty(field, len(found))
+    for slot, place in enumerate(found):
+        if place is None:
+            out[slot] = 0
+        elif picks is None:
+            out[slot] = place[0][name][place[1]]
+        else:
+            out[slot] = place[0][name][place[1], picks[slot]]
+    return as_tensor(out, field.dtype)

@@ -1,0 +1,94 @@
+"""The order of one bucket: which sample lies at each position of an endless stream of epochs.
+
+Each epoch lays the parts end to end in a fresh order, each shuffled within itself, and cuts that
+line into lanes of equal length. Positions visit the lanes in turn, and each lane shuffles two parts
+at a time. So few files are in use at once, and ranks that keep to their lanes keep to their files.
+
+Any change here changes the batches of every run that resumes.
+"""
+
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from data_assets.runtime.dataset import Bucket
+from data_assets.runtime.hashing import permute, scramble
+
+_PARTS_IN_A_WINDOW = 2
+
+
+class _Line(NamedTuple):
+    """Some epochs, one after the other."""
+
+    epochs: np.ndarray
+    keys: np.ndarray
+    parts: np.ndarray
+    part_edges: np.ndarray
+    lane_starts: np.ndarray
+    window_edges: np.ndarray
+
+
+class Shuffle:
+    def __init__(self, bucket: Bucket, key: int, lanes: int) -> None:
+        self.bucket, self.key, self.lanes, self.size = bucket, key, lanes, bucket.size
+        self._line: _Line | None = None
+
+    def ids(self, positions: np.ndarray) -> np.ndarray:
+        """Much cheaper for each position when asked for thousands at once."""
+        epochs, offsets = np.divmod(positions, self.size)
+        distinct, epoch = np.unique(epochs, return_inverse=True)
+        if self._line is None or not np.array_equal(self._line.epochs, distinct):
+            self._line = self._lay_out(distinct)
+        line = self._line
+        keys, origins = line.keys[epoch], epoch * self.size
+        places = line.lane_starts[epoch, lane_of(positions, self.lanes)] + offsets // self.lanes
+        _, first, moved = _shuffle_within(line.window_edges, places, keys, origins)
+        part, _, moved = _shuffle_within(line.part_edges, first + moved, ~keys, origins)
+        return self.bucket.starts[line.parts[part]] + moved
+
+    def _lay_out(self, epochs: np.ndarray) -> _Line:
+        keys = scramble(self.key, epochs)
+        tickets = scramble(keys[:, None] ^ 1, np.arange(len(self.bucket.counts)))
+        parts = np.argsort(tickets, axis=1)  # `scramble` is one to one, so there are no ties.
+        ends = np.cumsum(self.bucket.counts[parts]).reshape(parts.shape)
+        # An epoch may begin in any lane, and the lanes that it visits first can be one longer.
+        visit = (np.argsort(_lane_table(self.lanes)) - epochs[:, None] * self.size) % self.lanes
+        lengths = (self.size - visit + self.lanes - 1) // self.lanes
+        lane_ends = np.cumsum(lengths).reshape(lengths.shape)
+        pairs = ends[:, _PARTS_IN_A_WINDOW - 1 :: _PARTS_IN_A_WINDOW]
+        windows = np.sort(np.concatenate([[0], pairs.ravel(), lane_ends.ravel()]))
+        return _Line(epochs, keys, parts.ravel(), np.append(0, ends), lane_ends - lengths, windows)
+
+
+def _shuffle_within(
+    edges: np.ndarray, places: np.ndarray, keys: np.ndarray, origins: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each place on a line: its interval, that interval's start, and a shuffled offset."""
+    interval = edges.searchsorted(places, "right") - 1
+    first = edges[interval]
+    sizes = edges[interval + 1] - first
+    return interval, first, permute(scramble(keys, first - origins), places - first, sizes)
+
+
+def lane_of(positions: np.ndarray, lanes: int) -> np.ndarray:
+    return _lane_table(lanes)[positions % lanes]
+
+
+@lru_cache(maxsize=256)
+def by_lane(phase: int, count: int, lanes: int) -> np.ndarray:
+    """The offsets that sort by lane the `count` positions from `phase` on."""
+    return np.argsort(lane_of(phase + np.arange(count), lanes), kind="stable")
+
+
+@cache
+def _lane_table(lanes: int) -> np.ndarray:
+    """Bit reversal, which spreads even a batch smaller than `lanes` evenly over the lanes."""
+    return np.argsort(np.argsort([int(f"{turn:032b}"[::-1], 2) for turn in range(lanes)]))
+
+
+def in_order(bucket: Bucket, positions: np.ndarray) -> np.ndarray:
+    """The ids at these positions of the bucket as it is stored."""
+    ends = np.cumsum(bucket.counts)
+    run = ends.searchsorted(positions, "right")
+    return bucket.starts[run] + bucket.counts[run] - ends[run] + positions

@@ -1,0 +1,87 @@
+"""The work of a loader's workers: from a plan to the columns of its batch."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from data_assets.errors import DataAssetsError
+from data_assets.runtime.batches import Columns, flatten, interleave, stack, to_sample
+from data_assets.runtime.mixes import Mix
+from data_assets.runtime.schedule import Plan
+from data_assets.runtime.seeding import borrowed_generators, making_batch
+from data_assets.runtime.views import Views
+
+Transform = Callable[[TensorDict], Any]
+
+
+class Reader(torch.utils.data.Dataset):
+    def __init__(self, mix: Mix, views: Views | None, transform: Transform | None) -> None:
+        self._mix, self._views, self._transform = mix, views, transform
+
+    def __len__(self) -> int:
+        return len(self._mix)
+
+    def __getitem__(self, plan: Plan) -> Columns:
+        labels: Columns = {("id",): torch.from_numpy(plan.ids.copy())}
+        if self._mix._named:
+            labels["source",] = torch.from_numpy(plan.sources.copy())
+        if plan.valid is not None:
+            labels["valid",] = torch.from_numpy(plan.valid)
+        with making_batch(plan.step, plan.seeds):
+            if self._mix._per_sample:
+                slots = [np.flatnonzero(plan.sources == s) for s in np.unique(plan.sources)]
+                columns = interleave([self._read(plan, rows) for rows in slots], slots)
+            else:
+                columns = self._read(plan, slice(None))
+            if self._transform is not None:
+                columns = _transformed(self._transform, columns | labels, plan.seeds)
+        return _Parcel(columns | labels)
+
+    def _read(self, plan: Plan, rows: np.ndarray | slice) -> Columns:
+        source, ids = int(plan.sources[rows][0]), plan.ids[rows]
+        if self._views:
+            columns = self._views.read(source, ids, plan.seeds[rows], plan.views)
+        else:
+            columns = self._mix._read(source, ids, {})
+        if plan.valid is not None:
+            self._mix._datasets[source]._mask(columns, ~plan.valid[rows])
+        return columns
+
+
+def _transformed(transform: Transform, columns: Columns, seeds: np.ndarray) -> Columns:
+    samples = []
+    with borrowed_generators() as reseed:
+        for row, seed in enumerate(seeds.tolist()):
+            reseed(seed)
+            sample = transform(to_sample(columns, row))
+            if not isinstance(sample, Mapping):
+                raise DataAssetsError(
+                    f"The transform returned {type(sample).__name__}. Return the sample, as a "
+                    "TensorDict or a dict. To leave samples out, use select."
+                )
+            samples.append(flatten(sample))
+    return stack(samples)
+
+
+class _Parcel(dict):
+    """Leaves a worker with its small tensors inline: shared memory costs a descriptor for each."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unwrap, ({key: c.numpy() if _is_small(c) else c for key, c in self.items()},)
+
+
+def _is_small(column: Any) -> bool:
+    plain = torch.bool, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64
+    return (
+        isinstance(column, torch.Tensor)
+        and column.nbytes <= 1 << 16
+        and column.dtype in plain
+        and not column.requires_grad
+    )
+
+
+def _unwrap(columns: Columns) -> Columns:
+    return {k: torch.from_numpy(c) if isinstance(c, np.ndarray) else c for k, c in columns.items()}

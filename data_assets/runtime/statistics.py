@@ -1,0 +1,33 @@
+"""Per-channel statistics of stored latents."""
+
+import numpy as np
+
+from data_assets.errors import DataAssetsError
+from data_assets.runtime.dataset import Dataset
+from data_assets.runtime.order import in_order
+
+
+def channel_moments(
+    dataset: Dataset, asset: str, axis: int, samples: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and variance along a sample's `axis`. For a VAE, they are those of its draws."""
+    count, total, squares = 0, np.float64(0), np.float64(0)
+    for bucket in dataset._buckets():
+        share = min(bucket.size, -(-samples * bucket.size // len(dataset)))
+        ids = in_order(bucket, np.arange(share) * bucket.size // share)
+        for start in range(0, share, 32):
+            columns = dataset._read(ids[start : start + 32], {})
+            rows = columns.get(("present", asset), slice(None))
+            mean = columns.get((asset, "mean"), columns.get((asset,)))[rows].double().numpy()
+            std = columns[asset, "std"][rows].double().numpy() if (asset, "std") in columns else 0
+            # NumPy sums in one thread, so every rank gets the same bits whatever its cores.
+            others = tuple(a for a in range(mean.ndim) if a != axis + 1)
+            count += int(np.prod([mean.shape[a] for a in others]))
+            total = total + mean.sum(others)
+            squares = squares + (mean**2 + std**2).sum(others)
+    if not count:
+        raise DataAssetsError(
+            f'No sample that was read from {dataset._split} has "{asset}". Raise samples=, '
+            "or give Normalize a shift and a scale."
+        )
+    return np.asarray(total / count), np.asarray(squares / count - (total / count) ** 2)

@@ -1,6 +1,7 @@
 """The errors that users are meant to read, and the phrases that they share."""
 
 import difflib
+import errno
 import importlib.util
 from collections.abc import Iterable
 
@@ -11,6 +12,16 @@ class DataAssetsError(ValueError):
 
 class Rejected(Exception):
     """A fault of one sample. The sample is listed with this reason and the build goes on."""
+
+
+def explain(error: DataAssetsError | OSError) -> str:
+    """A fault of the user's or of the machine's, as a message."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return (
+            f'The disk is full ({error}). Free some space, as with "data-assets gc", and run '
+            "again; finished parts are kept."
+        )
+    return str(error)
 
 
 def choices(wrong: str, known: Iterable[str]) -> str:

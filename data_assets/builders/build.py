@@ -1,0 +1,127 @@
+"""A build: one dataset's shard list and recipes, frozen when work on it starts."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from pydantic import BaseModel
+
+from data_assets.builders.config import DatasetConfig
+from data_assets.builders.config.launcher import LauncherConfig
+from data_assets.builders.config.schema import TOKENS
+from data_assets.builders.project import Project
+from data_assets.builders.recipes import Recipe, latent_recipe, tokens_recipe
+from data_assets.builders.selection import selection_key, summarize
+from data_assets.shards.discover import discover
+from data_assets.shards.index import index_shard, read_index
+from data_assets.shards.samples import BrokenShard, Shard
+from data_assets.store import Record, Store, checksum, digest
+
+
+@dataclass(frozen=True)
+class Indexed:
+    shard: Shard
+    index: str
+    """The path of its index table."""
+    samples: int
+    warnings: list[str]
+    inputs: dict[str, Record]
+    """For each asset: the `digest` of what it reads, and how many `samples` and `bytes`."""
+    files: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Survey:
+    indexed: list[Indexed]
+    broken: dict[str, str]
+    """From a shard's name to a message that says what is wrong with it."""
+
+
+class Build(BaseModel):
+    dataset: str
+    root: str
+    store_root: str
+    config: DatasetConfig
+    launcher: LauncherConfig
+    shards: list[Shard]
+    recipes: dict[str, Recipe]
+    started: float
+
+    @classmethod
+    def freeze(cls, project: Project, dataset: str) -> Self:
+        config, root, store = project.dataset(dataset), str(project.root), project.store
+        started = time.time()
+        shards = discover(config.shards, root)
+        recipes = {name: latent_recipe(one, root, store) for name, one in config.latents.items()}
+        if config.tokens:
+            recipes[TOKENS] = tokens_recipe(config.tokens, root, store)
+        return cls(
+            dataset=dataset,
+            root=root,
+            store_root=store.root,
+            config=config,
+            launcher=project.config.launcher,
+            shards=shards,
+            recipes=recipes,
+            started=started,
+        )
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.store_root)
+
+    def partition_of(self, shard: Shard) -> int:
+        return int(checksum(shard.name.encode(errors="replace")), 16) % self.config.partitions
+
+    def survey(self, partitions: Iterable[int] | None = None) -> Survey:
+        """Indexes the shards of these partitions, or all. A broken one does not stop the rest."""
+        wanted = set(range(self.config.partitions) if partitions is None else partitions)
+        survey = Survey([], {})
+        for shard in self.shards:
+            if self.partition_of(shard) not in wanted:
+                continue
+            try:
+                if shard.name not in self._indexed:
+                    self._indexed[shard.name] = self._index(shard)
+                survey.indexed.append(self._indexed[shard.name])
+            except BrokenShard as error:
+                survey.broken[shard.name] = f"{shard.name} {error}"
+        return survey
+
+    def address(self, indexed: Indexed, asset: str) -> str:
+        return digest("part", self.recipes[asset].identity, indexed.inputs[asset]["digest"])
+
+    def part(self, indexed: Indexed, asset: str) -> Record | None:
+        return self.store.find(self.address(indexed, asset))
+
+    def missing(self, shards: Iterable[Indexed], asset: str) -> list[Indexed]:
+        """One shard for each part that the store lacks; shards with equal inputs share theirs."""
+        needed = {self.address(one, asset): one for one in shards if one.inputs[asset]["samples"]}
+        return [one for address, one in needed.items() if self.store.find(address) is None]
+
+    @cached_property
+    def _indexed(self) -> dict[str, Indexed]:
+        return {}
+
+    def _index(self, shard: Shard) -> Indexed:
+        try:
+            index = index_shard(self.store, shard)
+        except FileNotFoundError:
+            raise BrokenShard("was removed during the build. Materialize again.") from None
+        if not index["terminated"] and not self.config.allow_unterminated:
+            raise BrokenShard(
+                "has no end-of-archive blocks, so it may have been cut between two members. Copy "
+                'it again; or, if it is whole, set "allow_unterminated: true" on the dataset.'
+            )
+
+        def summarize_inputs() -> Record:
+            samples = read_index(self.store, index["index"])
+            inputs = {name: summarize(samples, self.config, name) for name in self.config.inputs}
+            return {"files": index["files"], "inputs": inputs}
+
+        address = digest("inputs", index["index"], selection_key(self.config))
+        inputs = self.store.ensure(address, summarize_inputs)["inputs"]
+        warnings = [f"{shard.name} {warning}" for warning in index["warnings"]]
+        return Indexed(shard, index["index"], index["samples"], warnings, inputs, index["files"])

@@ -1,0 +1,12 @@
+"""`datasets.yaml`: its schema, and loading it with errors that name the key and the line."""
+
+from data_assets.builders.config.load import load_config
+from data_assets.builders.config.schema import (
+    Config,
+    DatasetConfig,
+    LatentConfig,
+    SplitsConfig,
+    TokensConfig,
+)
+
+__all__ = ["Config", "DatasetConfig", "LatentConfig", "SplitsConfig", "TokensConfig", "load_config"]

@@ -1,0 +1,1 @@
+"""Encodes shards into latents, on torchrun ranks."""

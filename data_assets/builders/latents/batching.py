@@ -1,0 +1,60 @@
+"""Decodes a shard's inputs ahead of the model, and gathers them into batches of one shape."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+_WAITING_BATCHES = 16
+_WAITING_BYTES = 1 << 29
+
+
+class Item(NamedTuple):
+    position: int
+    values: list[Any]
+    """One for each input."""
+    facts: dict[str, np.ndarray]
+
+
+def ahead(jobs: Iterable[Callable[[], T]], threads: int, depth: int) -> Iterator[T]:
+    """The results of `jobs`, in order, with up to `depth` of them under way."""
+    pending: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for job in jobs:
+            pending.append(pool.submit(job))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Texts wait for more of their kind, so that those of like length go together."""
+    groups: dict[Hashable, list[Item]] = {}
+    waiting = 0
+
+    def release(key: Hashable) -> Iterator[list[Item]]:
+        nonlocal waiting
+        group = sorted(groups.pop(key), key=_bytes)
+        waiting -= sum(map(_bytes, group))
+        return (group[start : start + size] for start in range(0, len(group), size))
+
+    for item in items:
+        key = tuple(
+            (v.shape, v.dtype) if isinstance(v, np.ndarray) else type(v) for v in item.values
+        )
+        groups.setdefault(key, []).append(item)
+        waiting += _bytes(item)
+        if len(groups[key]) == size * (_WAITING_BATCHES if str in key else 1):
+            yield from release(key)
+        while waiting > _WAITING_BYTES:
+            yield from release(max(groups, key=lambda key: len(groups[key])))
+    for rest in list(groups):
+        yield from release(rest)
+
+
+def _bytes(item: Item) -> int:
+    return sum(v.nbytes if isinstance(v, np.ndarray) else len(v) for v in item.values)

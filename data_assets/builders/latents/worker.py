@@ -1,0 +1,116 @@
+"""One torchrun rank: loads the encoder, and encodes its share of the shards. Needs no Dagster."""
+
+import logging
+import os
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from data_assets.builders.latents.encode import encode_empty, encode_shard
+from data_assets.builders.latents.encoder import Encoder
+from data_assets.builders.latents.job import JOB_FILE, Job, error_file
+from data_assets.builders.launchers.lifeline import hold_lifeline
+from data_assets.builders.recipes import require_unchanged
+from data_assets.errors import DataAssetsError, explain
+
+log = logging.getLogger("data_assets.worker")
+
+
+def main(folder: Path) -> int:
+    hold_lifeline()
+    # The launcher shows torchrun's stdout, and holds back its stderr with its long tracebacks.
+    os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
+    rank = int(os.environ["RANK"])
+    job = Job.model_validate_json((folder / JOB_FILE).read_bytes())
+    with _logging(job, rank):
+        try:
+            work(job, rank, _device(int(os.environ["LOCAL_RANK"])))
+        except (DataAssetsError, OSError) as error:
+            log.debug(traceback.format_exc())
+            error_file(folder, rank).write_text(explain(error), errors="backslashreplace")
+            return 1
+    return 0
+
+
+def work(job: Job, rank: int, device: torch.device) -> None:
+    build, asset, share = job.build, job.asset, job.shares[rank]
+    config, recipe = build.config.latents[asset], build.recipes[asset]
+    encoder = Encoder(config, recipe, build.root, device)
+    require_unchanged(recipe, build.root, build.store)
+    empty = encode_empty(build.store, encoder)
+    made_by = {
+        "info": encoder.extra("info") or {},
+        "empty": next(iter(empty), None),
+        "rank": rank,
+        "host": socket.gethostname(),
+    }
+    progress = _Progress(sum(indexed.inputs[asset]["samples"] for indexed in share))
+    log.info(f"encoding {progress.total:,} samples of {len(share):,} shards on {device}")
+    for indexed in share:
+        try:
+            record = encode_shard(build, asset, indexed, encoder, progress.advance)
+        except DataAssetsError as error:
+            raise DataAssetsError(f"{error}\nShard: {indexed.shard.name}") from error
+        record["files"] |= empty
+        build.store.commit(build.address(indexed, asset), record | made_by)
+    progress.report()
+
+
+class _Progress:
+    def __init__(self, total: int) -> None:
+        self.total, self._done = total, 0
+        self._began = self._reported = time.monotonic()
+
+    def advance(self, samples: int) -> None:
+        self._done += samples
+        # Long jobs report ever more seldom, since every line is a row in Dagster's database.
+        if time.monotonic() - self._reported > 5 + (self._reported - self._began) / 50:
+            self.report()
+
+    def report(self) -> None:
+        self._reported = time.monotonic()
+        rate = self._done / (self._reported - self._began)
+        log.info(f"{self._done:,} of {self.total:,} samples, {rate:,.1f} a second")
+
+
+def _device(local_rank: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+@contextmanager
+def _logging(job: Job, rank: int) -> Iterator[None]:
+    """Sends our log, and that of a custom encoder's module, through Pipes or else to stderr."""
+    label = f"{job.build.dataset}/latents/{job.asset}, rank {rank}: %(message)s"
+    module = job.build.config.latents[job.asset].encoder.partition(":")[0]
+    logging.getLogger(module).setLevel(logging.INFO)
+    logging.getLogger("data_assets").setLevel(logging.DEBUG if job.pipes else logging.INFO)
+    if not job.pipes:
+        logging.basicConfig(format=label)
+        yield
+        return
+    from dagster_pipes import open_dagster_pipes
+
+    os.environ.update(job.pipes[rank])
+    with open_dagster_pipes() as pipes:
+
+        class Forward(logging.Handler):
+            def emit(self, record: logging.LogRecord) -> None:
+                if not pipes.is_closed:
+                    pipes.log.log(record.levelno, self.format(record))
+
+        logging.basicConfig(format=label, handlers=[Forward()])
+        yield
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

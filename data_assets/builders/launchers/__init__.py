@@ -1,0 +1,27 @@
+"""Ways to start torchrun ranks."""
+
+import logging
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+from data_assets.builders.config.launcher import LauncherConfig
+from data_assets.builders.launchers.local import LocalLauncher
+
+
+class Launcher(Protocol):
+    def reserve(self, store: str) -> AbstractContextManager[Path]:
+        """Waits for its turn, and gives a temporary folder that every rank can reach."""
+
+    def ranks(self, most: int) -> int:
+        """How many ranks to start, where no more than `most` would have work."""
+
+    def run(self, module: str, folder: Path, ranks: int) -> str | None:
+        """Runs `python -m module folder` on each rank, and says what went wrong, if anything.
+
+        However this call ends, no rank outlives it.
+        """
+
+
+def launcher_for(config: LauncherConfig, root: str, log: logging.Logger) -> Launcher:
+    return LocalLauncher(config, root, log)

@@ -1,0 +1,77 @@
+"""A draft: what a build would publish, gathered from the store shard by shard."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from data_assets.builders.build import Build, Indexed
+from data_assets.builders.config.schema import TOKENS
+from data_assets.builders.snapshot.rows import Parts, rows_address, write_rows
+from data_assets.builders.splits import requested_splits
+from data_assets.errors import DataAssetsError, listing
+from data_assets.store import Record
+from data_assets.store.snapshots import SPLITS
+
+
+@dataclass(frozen=True)
+class ShardDraft:
+    indexed: Indexed
+    parts: Parts
+    rows: Record
+    records: list[str]
+    """The addresses of its parts and of its rows."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    build: Build
+    shards: list[ShardDraft]
+    broken: dict[str, str]
+
+    @cached_property
+    def samples(self) -> dict[str, int]:
+        counts = Counter(dict.fromkeys(requested_splits(self.build.config.splits), 0))
+        for shard in self.shards:
+            for group in shard.rows["groups"]:
+                counts[group["split"]] += group["count"]
+        return {split: counts[split] for split in SPLITS if split in counts}
+
+    @cached_property
+    def tokens(self) -> dict[str, int]:
+        counts = dict.fromkeys(self.samples if self.build.config.tokens else [], 0)
+        for shard in self.shards:
+            for split, start, stop in shard.rows["spans"]:
+                counts[split] += stop - start
+        return counts
+
+    def total(self, count: str) -> int:
+        """How many samples were "rejected", or "filtered"."""
+        return sum(shard.rows[count] for shard in self.shards)
+
+    def rejected(self) -> Iterator[dict[str, str]]:
+        for shard in self.shards:
+            if count := shard.rows["rejected"]:
+                table = self.build.store.read_table(shard.rows["rows"], ["key", "reason"])
+                for row in table.slice(len(table) - count).to_pylist():
+                    yield {"shard": shard.indexed.shard.name, **row}
+
+
+def draft_snapshot(build: Build) -> Draft:
+    """Assigns every sample of the whole shards to its split, or rejects it."""
+    survey, store, shards = build.survey(), build.store, []
+    for indexed in survey.indexed:
+        assets = [asset for asset, read in indexed.inputs.items() if read["samples"]]
+        parts = dict.fromkeys(indexed.inputs) | {name: build.part(indexed, name) for name in assets}
+        if lacking := next((asset for asset in assets if parts[asset] is None), None):
+            key = lacking if lacking == TOKENS else f"latents/{lacking}"
+            names = (one.shard.name for one in build.missing(survey.indexed, lacking))
+            raise DataAssetsError(
+                f"{build.dataset}/{key} is not up to date. Materialize all its partitions first. "
+                f"It lacks the parts of:{listing(names)}"
+            )
+        address = rows_address(indexed, build.config, parts)
+        rows = store.ensure(address, partial(write_rows, store, indexed, build.config, parts))
+        records = [*(build.address(indexed, asset) for asset in assets), address]
+        shards.append(ShardDraft(indexed, parts, rows, records))
+    return Draft(build, shards, survey.broken)

@@ -1,0 +1,1 @@
+"""Tokenizes shards into chunks."""

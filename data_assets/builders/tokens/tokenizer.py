@@ -1,0 +1,109 @@
+"""A Hugging Face tokenizer, set up to turn whole documents into ids with exactly one EOS."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+
+from data_assets.builders.models import TOKENIZER_FILES, Model, tokenizer_paths
+from data_assets.errors import DataAssetsError, choices
+
+_USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+
+class DocumentTokenizer:
+    def __init__(self, model: Model, eos: str | None) -> None:
+        try:
+            spec, settings = _read_files(model)
+            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        except Exception as error:  # tokenizers raises Exception itself.
+            raise DataAssetsError(
+                f'Cannot load the tokenizer "{model.name}": {error}. It needs a tokenizer.json, '
+                "which transformers writes with AutoTokenizer's save_pretrained."
+            ) from error
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._prefix, suffix = _template(tokenizer)
+        self.eos = _eos_id(tokenizer, eos or settings.get("eos_token"), suffix, model.name)
+        self.vocab_size: int = max(tokenizer.get_vocab().values()) + 1
+        self.dtype = np.dtype(np.uint16 if self.vocab_size <= 1 << 16 else np.uint32)
+        self._tokenizer = _without_special_tokens(tokenizer, self.eos)
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray | None]:
+        """Each document's ids, or None for one that has no tokens."""
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [
+            np.array([*self._prefix, *ids, self.eos], self.dtype) if (ids := each.ids) else None
+            for each in encodings
+        ]
+
+
+def _read_files(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
+    if model.revision is None:
+        paths = tokenizer_paths(model.path)
+    else:
+        paths = []
+        for name in TOKENIZER_FILES:
+            try:
+                paths.append(
+                    hf_hub_download(
+                        model.name, name, subfolder=model.subfolder, revision=model.revision
+                    )
+                )
+            except EntryNotFoundError as error:
+                # Only the hub's own "no such file" makes the settings optional, not an outage.
+                if not paths or isinstance(error, FileNotFoundError):
+                    raise
+    spec, *optional = map(Path, paths)
+    settings = [json.loads(path.read_bytes()) for path in optional if path.exists()]
+    return json.loads(spec.read_bytes()), settings[0] if settings else {}
+
+
+def _template(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before and after a text."""
+    probe = tokenizer.encode("a")
+    text = [i for i, special in enumerate(probe.special_tokens_mask) if not special]
+    return (probe.ids[: text[0]], probe.ids[text[-1] + 1 :]) if text else ([], [])
+
+
+def _eos_id(tokenizer: Any, named: Any, suffix: list[int], model: str) -> int:
+    special = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+    if isinstance(named, dict):
+        named = named["content"]
+    if named is None:
+        if suffix:
+            return suffix[-1]
+        usual = [token for token in _USUAL_EOS if tokenizer.token_to_id(token) is not None]
+        if len(usual) != 1:
+            raise DataAssetsError(
+                f'The tokenizer "{model}" does not say which token ends a document. '
+                f'Name it with "eos:". Its added tokens include: {", ".join(special[:10])}.'
+            )
+        named = usual[0]
+    if (found := tokenizer.token_to_id(named)) is None:
+        raise DataAssetsError(
+            f'The tokenizer "{model}" has no token "{named}" for "eos". '
+            f"{choices(named, special[:20])}"
+        )
+    return found
+
+
+def _without_special_tokens(tokenizer: Any, eos: int) -> Any:
+    """A tokenizer for which a special token's spelling in a document is ordinary text."""
+    spec = json.loads(tokenizer.to_str())
+    for token in spec["added_tokens"]:
+        token["special"] |= token["id"] == eos
+    if spec["model"]["type"] == "Unigram":
+        # Its vocabulary holds the special tokens as pieces, which match like any other.
+        pieces = spec["model"]["vocab"]
+        for token in spec["added_tokens"]:
+            if token["special"] and token["id"] < len(pieces):
+                token["content"] = pieces[token["id"]][0] = token["content"] + " \0"
+    plain = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    plain.encode_special_tokens = True
+    return plain

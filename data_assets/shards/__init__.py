@@ -1,0 +1,1 @@
+"""Finding shards, indexing them and reading their members."""

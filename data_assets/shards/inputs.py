@@ -1,0 +1,83 @@
+"""Finds what `input:` names in a sample: a kind, an extension or a metadata field."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from data_assets.shards.samples import BrokenShard, Member, Sample
+from data_assets.store import digest
+
+META = "meta."
+
+# In the order in which `by: content` prefers them.
+KINDS = {
+    "image": {"jpg", "jpeg", "png", "webp", "tif", "tiff", "avif", "bmp"},
+    "video": {"mp4", "webm", "mkv", "mov", "gif", "avi", "m4v"},
+    "audio": {"wav", "flac", "mp3", "ogg", "opus", "m4a"},
+    "views": set[str](),
+    "array": {"npy"},
+    "text": {"txt", "text", "md"},
+}
+
+
+class Source(NamedTuple):
+    """An input of one sample: members to read, or else a metadata value."""
+
+    members: tuple[Member, ...] = ()
+    value: Any = None
+
+    @property
+    def digest(self) -> str:
+        if len(self.members) == 1:
+            return self.members[0].digest
+        return digest([member.digest for member in self.members], self.value)
+
+
+def kind_of(name: str) -> str | None:
+    """The kind of an input or extension, or None for metadata and for unknown extensions."""
+    if name.startswith(META):
+        return None
+    if name in KINDS:
+        return name
+    last = name.rpartition(".")[2].lower()
+    return next((kind for kind, extensions in KINDS.items() if last in extensions), None)
+
+
+def find_input(sample: Sample, name: str, claimed: Collection[str] = ()) -> Source | None:
+    """`claimed` are all of the dataset's inputs: what they name is not this one gone astray."""
+    if name.startswith(META):
+        value = sample.get(name.removeprefix(META))
+        return None if value is None else Source(value=value)
+    found = members_of(sample, name)
+    if name == "views":
+        return Source(tuple(found)) if found else None
+    if len(found) == 1:
+        return Source(tuple(found))
+    if not found and name in KINDS:
+        # photo.v1.jpg and photo.v2.jpg are two photos that the first dot has made one sample.
+        found = [
+            member
+            for member in sample.members
+            if kind_of(member.extension) == name and member.extension.lower() not in claimed
+        ]
+    if len(found) > 1:
+        first, second = (f"{sample.key}.{member.extension}" for member in found[:2])
+        raise BrokenShard(
+            f'holds both {first} and {second}, so the "{name}" of sample {sample.key} is '
+            "ambiguous (a key ends at the first dot). Name one extension as the input, or give "
+            'each sample its own key, as "data-assets pack" does.'
+        )
+    return None
+
+
+def members_of(sample: Sample, name: str) -> list[Member]:
+    """The members of a kind or with an extension, whatever their letter case."""
+    if name == "views":
+        numbered = [
+            (int(number), member)
+            for member in sample.members
+            for number, _, extension in [member.extension.partition(".")]
+            if number.isdecimal() and extension.lower() in KINDS["image"]
+        ]
+        return [member for _, member in sorted(numbered)]
+    extensions = KINDS.get(name, {name})
+    return [member for member in sample.members if member.extension.lower() in extensions]

@@ -72,15 +72,15 @@ class Build(BaseModel):
     def store(self) -> Store:
         return Store(self.store_root)
 
-    def partition_of(self, shard: Shard) -> int:
-        return int(checksum(shard.name.encode(errors="replace")), 16) % self.config.partitions
+    def partition_of(self, shard: str) -> int:
+        return int(checksum(shard.encode(errors="replace")), 16) % self.config.partitions
 
     def survey(self, partitions: Iterable[int] | None = None) -> Survey:
         """Indexes the shards of these partitions, or all. A broken one does not stop the rest."""
         wanted = set(range(self.config.partitions) if partitions is None else partitions)
         survey = Survey([], {})
         for shard in self.shards:
-            if self.partition_of(shard) not in wanted:
+            if self.partition_of(shard.name) not in wanted:
                 continue
             try:
                 if shard.name not in self._indexed:

@@ -25,7 +25,7 @@ Record = dict[str, Any]
 def checksum(data: bytes | BinaryIO) -> str:
     if isinstance(data, bytes):
         return xxhash.xxh3_128_hexdigest(data)
-    return hashlib.file_digest(data, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+    return hashlib.file_digest(data, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
 
 
 def digest(*values: Any) -> str:

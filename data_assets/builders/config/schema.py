@@ -142,7 +142,7 @@ class DatasetConfig(Section):
     meta: Strings = Field([])
     latents: dict[str, LatentConfig] = Field({})
     tokens: TokensConfig | None = None
-    splits: SplitsConfig = SplitsConfig()
+    splits: SplitsConfig = SplitsConfig.model_validate({})
     max_rejected: Share = 0.1
     partitions: Annotated[Count, Field(le=1000)] = 16
 

@@ -1,7 +1,7 @@
 """Decodes a shard's inputs ahead of the model, and gathers them into batches of one shape."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,10 +33,10 @@ def ahead(jobs: Iterable[Callable[[], T]], threads: int, depth: int) -> Iterator
 
 def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     """Texts wait for more of their kind, so that those of like length go together."""
-    groups: dict[Hashable, list[Item]] = {}
+    groups: dict[tuple[Any, ...], list[Item]] = {}
     waiting = 0
 
-    def release(key: Hashable) -> Iterator[list[Item]]:
+    def release(key: tuple[Any, ...]) -> Iterator[list[Item]]:
         nonlocal waiting
         group = sorted(groups.pop(key), key=_bytes)
         waiting -= sum(map(_bytes, group))

@@ -25,7 +25,7 @@ class _File:
 
 
 class PartWriter:
-    """A safetensors file keeps each field in one piece, so batches wait in a spool until the end."""
+    """Safetensors keeps each field in one piece, so batches wait in a spool until the end."""
 
     def __init__(self, store: Store, spool: BinaryIO, positions: int) -> None:
         self._store, self._spool = store, spool

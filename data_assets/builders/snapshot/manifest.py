@@ -157,5 +157,5 @@ def _meta_type(draft: Draft, name: str) -> MetaType:
     return "float" if seen != {"null"} and seen <= {"int", "float", "null"} else "json"
 
 
-def _table(rows: Iterable[dict[str, Any]], **columns: pa.DataType) -> pa.Table:
+def _table(rows: Iterable[dict[str, Any]], /, **columns: pa.DataType) -> pa.Table:
     return pa.Table.from_pylist(list(rows), pa.schema(columns))

@@ -1,0 +1,5 @@
+# "dagster dev" reads this when DAGSTER_HOME is not set.
+telemetry:
+  enabled: false
+nux:
+  enabled: false

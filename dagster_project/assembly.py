@@ -1,0 +1,27 @@
+"""Puts a config's definitions together."""
+
+import os
+import warnings
+
+import dagster as dg
+
+from dagster_project.assets import dataset_assets
+from dagster_project.jobs import dataset_job
+from dagster_project.resources import Builds
+from data_assets.builders.project import Project
+
+
+def assemble(path: str | os.PathLike[str]) -> dg.Definitions:
+    project = Project(path)
+    datasets = project.config.datasets
+    with warnings.catch_warnings():
+        # Backfill policies are in beta. That is our concern, met by a bound on Dagster's version.
+        warnings.simplefilter("ignore", dg.BetaWarning)
+        assets = [asset for name in datasets for asset in dataset_assets(name, datasets[name])]
+    return dg.Definitions(
+        assets=assets,
+        jobs=[dataset_job(name) for name in datasets],
+        resources={"data_assets": Builds(config_path=str(project.path))},
+        # Steps share one frozen build, and take turns with the GPUs.
+        executor=dg.in_process_executor,
+    )

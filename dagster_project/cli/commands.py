@@ -1,0 +1,40 @@
+"""What all commands share."""
+
+import json
+from argparse import SUPPRESS, ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import Any
+
+
+class Commands:
+    def __init__(self, parser: ArgumentParser, default_config: str) -> None:
+        _add_config(parser, default_config)
+        self._commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(self, name: str, run: Callable[[Namespace], None]) -> ArgumentParser:
+        """The function's docstring is the command's help."""
+        parser = self._commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        parser.set_defaults(run=run)
+        _add_config(parser, SUPPRESS)
+        return parser
+
+
+def _add_config(parser: ArgumentParser, default: str) -> None:
+    parser.add_argument("--config", default=default, metavar="FILE", help="default: datasets.yaml")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def printable(text: str) -> str:
+    """Keys and captions are data: their control characters must not reach the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"

@@ -1,0 +1,23 @@
+"""One job for each dataset. The command line, the schedule and the sensor all start it."""
+
+from typing import Any
+
+import dagster as dg
+
+
+def identifier(name: str) -> str:
+    """A dataset's or an asset's name, as Dagster allows it for ops, groups and jobs."""
+    return name.replace("-", "_")
+
+
+def job_name(dataset: str) -> str:
+    return f"materialize_{identifier(dataset)}"
+
+
+def dataset_job(dataset: str) -> Any:
+    return dg.define_asset_job(
+        job_name(dataset),
+        dg.AssetSelection.assets(dg.AssetKey([dataset, "snapshot"])).upstream(),
+        description=f"Builds what {dataset} lacks, and publishes it.",
+        executor_def=dg.in_process_executor,
+    )

@@ -1,0 +1,67 @@
+"""Runs a dataset's job in this process, with its progress on the terminal."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import dagster as dg
+
+from dagster_project import build_definitions
+from dagster_project.instance import open_instance
+from dagster_project.jobs import job_name
+from dagster_project.partitions import all_partitions
+from data_assets.builders.project import Project
+from data_assets.errors import DataAssetsError
+
+
+def materialize(project: Project, datasets: Sequence[str] = ()) -> None:
+    """Brings these datasets, or all, up to date. One that fails does not hold back the others."""
+    configs = {name: project.dataset(name) for name in datasets or project.config.datasets}
+    definitions = dg.Definitions.merge(
+        build_definitions(project.path), dg.Definitions(loggers={"console": _terminal})
+    )
+    failures: list[str] = []
+    with open_instance(project) as instance:
+        for name, config in configs.items():
+            result = definitions.resolve_job_def(job_name(name)).execute_in_process(
+                {"loggers": {"console": {}}},
+                instance=instance,
+                tags=all_partitions(config),
+                raise_on_error=False,
+            )
+            if not result.success:
+                failures += list(_causes(name, result)) or [f'The run of "{name}" failed.']
+    if failures:
+        raise DataAssetsError("\n".join(dict.fromkeys(failures)))
+
+
+def _causes(dataset: str, result: dg.ExecuteInProcessResult) -> Iterator[str]:
+    for check in result.get_asset_check_evaluations():
+        if not check.passed and check.severity == dg.AssetCheckSeverity.ERROR:
+            yield f'"{dataset}" is not published. {check.metadata["finding"].value}'
+            return
+    for event in result.get_step_failure_events():
+        failure = event.step_failure_data
+        if failure.user_failure_data and failure.user_failure_data.description:
+            yield failure.user_failure_data.description
+        elif failure.error:
+            yield failure.error.to_string()
+
+
+class _Progress(logging.Filter):
+    """Lets our own lines through. Errors come at the end, once, and the UI has the rest."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        meta = getattr(record, "dagster_meta", {})
+        message = meta.get("orig_message", "")
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        record.msg, record.args = prefix + message, ()
+        ours = not meta.get("dagster_event") and not message.startswith("[pipes]")
+        return ours and logging.INFO <= record.levelno < logging.ERROR
+
+
+@dg.logger
+def _terminal(context: dg.InitLoggerContext) -> logging.Logger:
+    logger = logging.Logger("data-assets")
+    logger.addHandler(logging.StreamHandler())
+    logger.addFilter(_Progress())
+    return logger

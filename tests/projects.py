@@ -1,0 +1,167 @@
+"""Writes small projects, and builds them: in this process, or through the real command."""
+
+import io
+import json
+import logging
+import subprocess
+import sys
+import tarfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import yaml
+from PIL import Image
+
+from data_assets.builders.build import Build
+from data_assets.builders.inspection import describe
+from data_assets.builders.latents.job import Job
+from data_assets.builders.latents.worker import work
+from data_assets.builders.project import Project
+from data_assets.builders.snapshot.draft import draft_snapshot
+from data_assets.builders.snapshot.publish import publish_draft
+from data_assets.builders.tokens.chunks import tokenize_missing
+
+COMMAND = [sys.executable, "-m", "dagster_project.cli"]
+GPT2 = "openai-community/gpt2"
+LOG = logging.getLogger("tests")
+
+ENCODERS = """
+import torch
+
+def pixels(device):
+    return lambda images: images
+
+def colour(device, scale=1):
+    return lambda images: images.float().mean((2, 3)) * scale
+
+def length(device):
+    return lambda texts: {"characters": torch.tensor([len(text) for text in texts])}
+"""
+COLOUR = {"encoder": "toy:colour", "input": "image", "size": 8}
+LENGTH = {"encoder": "toy:length", "input": "meta.caption"}
+
+
+def image_bytes(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def colour_of(number):
+    return [number % 256, number // 256, 7]
+
+
+def png(number, size=(8, 8)):
+    """An image of one colour, by which its number can be told."""
+    return image_bytes(Image.new("RGB", size, tuple(colour_of(number))))
+
+
+def noise(seed, height, width):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def photos(numbers):
+    """The members of samples with an image and a caption, of as many characters as the number."""
+    members = {}
+    for number in numbers:
+        members[f"{number:04}.png"] = png(number)
+        members[f"{number:04}.json"] = {"caption": "x" * number, "number": number}
+    return members
+
+
+def tar_bytes(members, format=tarfile.PAX_FORMAT):
+    """`members` gives names to bytes, text or JSON values, as a dict or as pairs."""
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=format) as tar:
+        for name, data in members.items() if isinstance(members, dict) else members:
+            if not isinstance(data, bytes):
+                data = (data if isinstance(data, str) else json.dumps(data)).encode()
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return file.getvalue()
+
+
+def wait_for(condition, seconds=180):
+    """The first true value of `condition`. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value
+
+
+class Workspace:
+    def __init__(self, root: Path):
+        self.root, self.config, self.store = root, root / "datasets.yaml", root / "store"
+        self.write("toy.py", ENCODERS)
+
+    def write(self, name, data):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+        return path
+
+    def shard(self, name, members):
+        return self.write(f"data/{name}", tar_bytes(members))
+
+    def configure(self, top=None, **dataset):
+        """Writes a config with the one dataset "d"; `top` holds top-level keys."""
+        config = {"datasets": {"d": {"shards": "data", **dataset}}, **(top or {})}
+        self.write("datasets.yaml", yaml.safe_dump(config))
+
+    def freeze(self, dataset="d"):
+        return Build.freeze(Project(self.config), dataset)
+
+    def compute(self, build):
+        """Makes the missing parts as one rank would. Returns the shards made, by asset."""
+        shards, made = build.survey().indexed, {}
+        for name, latent in build.config.latents.items():
+            if missing := build.missing(shards, name):
+                sys.modules.pop(latent.encoder.partition(":")[0], None)
+                work(
+                    Job(build=build, asset=name, shares=[missing], pipes=[]), 0, torch.device("cpu")
+                )
+                made[name] = missing
+        if build.config.tokens and (missing := tokenize_missing(build, shards, LOG)):
+            made["tokens"] = missing
+        return {asset: [Path(one.shard.name).name for one in some] for asset, some in made.items()}
+
+    def build(self, dataset="d"):
+        """Computes and publishes, without the seconds that Dagster and torchrun take to start."""
+        made = self.compute(build := self.freeze(dataset))
+        publish_draft(draft_snapshot(build))
+        return made
+
+    def inspect(self, dataset="d", snapshot=None):
+        return describe(Project(self.config).store, dataset, snapshot)
+
+    def rejected(self):
+        return {row["key"]: row["reason"] for row in self.inspect()["rejected"]}
+
+    def by_key(self, split="train", dataset="d"):
+        """The samples of a split, read through the runtime."""
+        from data_assets.runtime import open_latents
+
+        samples = open_latents(self.store, dataset, split)
+        return {samples.trace(i).key: samples[i] for i in range(len(samples))}
+
+    def run(self, *arguments, status=0, **options):
+        """Runs the real command. Whatever happens, users must see no traceback."""
+        result = subprocess.run(
+            [*COMMAND, *map(str, arguments)],
+            cwd=self.root,
+            capture_output=True,
+            text=True,
+            timeout=600,
+            **options,
+        )
+        output = result.stdout + result.stderr
+        assert result.returncode == status, output
+        assert "Traceback" not in output and "Stack Trace" not in output, output
+        return result
+
+    def start(self, *arguments, **options):
+        with (self.root / "output.txt").open("ab") as output:
+            command = [*COMMAND, *map(str, arguments)]
+            return subprocess.Popen(command, cwd=self.root, stdout=output, stderr=output, **options)

@@ -6,6 +6,7 @@ import warnings
 import dagster as dg
 
 from dagster_project.assets import dataset_assets
+from dagster_project.imported import imported_assets
 from dagster_project.jobs import dataset_job
 from dagster_project.resources import Builds
 from data_assets.builders.project import Project
@@ -19,7 +20,7 @@ def assemble(path: str | os.PathLike[str]) -> dg.Definitions:
         warnings.simplefilter("ignore", dg.BetaWarning)
         assets = [asset for name in datasets for asset in dataset_assets(name, datasets[name])]
     return dg.Definitions(
-        assets=assets,
+        assets=[*assets, *imported_assets(project)],
         jobs=[dataset_job(name) for name in datasets],
         resources={"data_assets": Builds(config_path=str(project.path))},
         # Steps share one frozen build, and take turns with the GPUs.

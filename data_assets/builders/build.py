@@ -78,32 +78,46 @@ class Build(BaseModel):
     def survey(self, partitions: Iterable[int] | None = None) -> Survey:
         """Indexes the shards of these partitions, or all. A broken one does not stop the rest."""
         wanted = set(range(self.config.partitions) if partitions is None else partitions)
+        shards = [shard for shard in self.shards if self.partition_of(shard.name) in wanted]
         survey = Survey([], {})
-        for shard in self.shards:
-            if self.partition_of(shard.name) not in wanted:
-                continue
-            try:
-                if shard.name not in self._indexed:
-                    self._indexed[shard.name] = self._index(shard)
-                survey.indexed.append(self._indexed[shard.name])
-            except BrokenShard as error:
-                survey.broken[shard.name] = f"{shard.name} {error}"
+        for shard, result in zip(shards, self.store.each(self._visit, shards), strict=True):
+            if isinstance(result, Indexed):
+                survey.indexed.append(result)
+            else:
+                survey.broken[shard.name] = result
         return survey
 
     def address(self, indexed: Indexed, asset: str) -> str:
         return digest("part", self.recipes[asset].identity, indexed.inputs[asset]["digest"])
 
     def part(self, indexed: Indexed, asset: str) -> Record | None:
-        return self.store.find(self.address(indexed, asset))
+        address = self.address(indexed, asset)
+        if address not in self._parts and (record := self.store.find(address)):
+            self._parts[address] = record
+        return self._parts.get(address)
 
     def missing(self, shards: Iterable[Indexed], asset: str) -> list[Indexed]:
         """One shard for each part that the store lacks; shards with equal inputs share theirs."""
         needed = {self.address(one, asset): one for one in shards if one.inputs[asset]["samples"]}
-        return [one for address, one in needed.items() if self.store.find(address) is None]
+        parts = self.store.each(lambda one: self.part(one, asset), needed.values())
+        return [one for one, part in zip(needed.values(), parts, strict=True) if part is None]
 
     @cached_property
-    def _indexed(self) -> dict[str, Indexed]:
+    def _parts(self) -> dict[str, Record]:
         return {}
+
+    @cached_property
+    def _visited(self) -> dict[str, Indexed | str]:
+        return {}
+
+    def _visit(self, shard: Shard) -> Indexed | str:
+        """The shard's index, or why it has none. Every step of a run gets the same answer."""
+        if shard.name not in self._visited:
+            try:
+                self._visited[shard.name] = self._index(shard)
+            except BrokenShard as error:
+                self._visited[shard.name] = f"{shard.name} {error}"
+        return self._visited[shard.name]
 
     def _index(self, shard: Shard) -> Indexed:
         try:

@@ -15,6 +15,9 @@ class Entry(NamedTuple):
 
 
 class Storage(Protocol):
+    concurrency: int
+    """How many small requests are worth having under way at once."""
+
     def stat(self, url: str) -> Entry | None:
         """The file at `url`, or None if there is no file."""
 

@@ -11,6 +11,8 @@ from data_assets.storage.base import Entry
 
 
 class LocalStorage:
+    concurrency = 1
+
     def stat(self, url: str) -> Entry | None:
         try:
             info = os.stat(url)

@@ -4,10 +4,11 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,6 +18,9 @@ from data_assets.errors import DataAssetsError
 from data_assets.storage import Entry, is_remote, storage_for
 
 FORMAT = 1
+
+A = TypeVar("A")
+B = TypeVar("B")
 
 Record = dict[str, Any]
 """A JSON object. Its "files" maps each data file that it needs to that file's size."""
@@ -47,6 +51,13 @@ class Store:
     def walk(self, folder: str) -> dict[str, Entry]:
         entries = self.storage.walk(self.url(folder))
         return {entry.url[len(self.root) + 1 :]: entry for entry in entries}
+
+    def each(self, visit: Callable[[A], B], items: Iterable[A]) -> list[B]:
+        """`visit` of every item, in order; side by side where the storage is slow to answer."""
+        if self.storage.concurrency == 1:
+            return list(map(visit, items))
+        with ThreadPoolExecutor(self.storage.concurrency) as pool:
+            return list(pool.map(visit, items))
 
     def delete(self, path: str) -> None:
         self.storage.delete(self.url(path))

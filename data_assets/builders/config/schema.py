@@ -27,6 +27,11 @@ TOKENS = "tokenized_chunks"
 _RESERVED = {"id", "meta", "valid", "present", "source", "input", "views", "dropped", TOKENS}
 
 
+def asset_path(asset: str) -> str:
+    """An asset's key below its dataset."""
+    return asset if asset == TOKENS else f"latents/{asset}"
+
+
 def _input(name: str) -> str:
     return name if name.startswith(META) else name.lower().removeprefix(".")
 

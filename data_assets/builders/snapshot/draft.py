@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from data_assets.builders.build import Build, Indexed
-from data_assets.builders.config.schema import TOKENS
+from data_assets.builders.config.schema import asset_path
 from data_assets.builders.snapshot.rows import Parts, rows_address, write_rows
 from data_assets.builders.splits import requested_splits
 from data_assets.errors import DataAssetsError, listing
@@ -59,19 +59,24 @@ class Draft:
 
 def draft_snapshot(build: Build) -> Draft:
     """Assigns every sample of the whole shards to its split, or rejects it."""
-    survey, store, shards = build.survey(), build.store, []
-    for indexed in survey.indexed:
-        assets = [asset for asset, read in indexed.inputs.items() if read["samples"]]
-        parts = dict.fromkeys(indexed.inputs) | {name: build.part(indexed, name) for name in assets}
-        if lacking := next((asset for asset in assets if parts[asset] is None), None):
-            key = lacking if lacking == TOKENS else f"latents/{lacking}"
-            names = (one.shard.name for one in build.missing(survey.indexed, lacking))
+    survey = build.survey()
+    for asset in build.config.inputs:
+        if missing := build.missing(survey.indexed, asset):
             raise DataAssetsError(
-                f"{build.dataset}/{key} is not up to date. Materialize all its partitions first. "
-                f"It lacks the parts of:{listing(names)}"
+                f"{build.dataset}/{asset_path(asset)} is not up to date. Materialize all its "
+                f"partitions first. It lacks:{listing(one.shard.name for one in missing)}"
             )
-        address = rows_address(indexed, build.config, parts)
-        rows = store.ensure(address, partial(write_rows, store, indexed, build.config, parts))
-        records = [*(build.address(indexed, asset) for asset in assets), address]
-        shards.append(ShardDraft(indexed, parts, rows, records))
-    return Draft(build, shards, survey.broken)
+    return Draft(
+        build, build.store.each(partial(_draft_shard, build), survey.indexed), survey.broken
+    )
+
+
+def _draft_shard(build: Build, indexed: Indexed) -> ShardDraft:
+    assets = [asset for asset, read in indexed.inputs.items() if read["samples"]]
+    parts = dict.fromkeys(indexed.inputs) | {name: build.part(indexed, name) for name in assets}
+    address = rows_address(indexed, build.config, parts)
+    rows = build.store.ensure(
+        address, lambda: write_rows(build.store, indexed, build.config, parts)
+    )
+    records = [*(build.address(indexed, asset) for asset in assets), address]
+    return ShardDraft(indexed, parts, rows, records)

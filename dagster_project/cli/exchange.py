@@ -1,0 +1,5 @@
+from dagster_project.cli.commands import Commands
+
+
+def register(commands: Commands) -> None:
+    pass

@@ -38,7 +38,7 @@ def as_tensor(array: np.ndarray, dtype: str) -> torch.Tensor:
 
 def to_tensordict(columns: Columns, rows: int) -> TensorDict:
     values = {
-        key: NonTensorStack(*map(NonTensorData, column)) if isinstance(column, list) else column
+        key: NonTensorStack(*column) if isinstance(column, list) else column
         for key, column in columns.items()
     }
     return TensorDict(_nest(values), batch_size=[rows])
@@ -84,7 +84,7 @@ def stack(samples: Sequence[dict[Key, Any]]) -> Columns:
                 "Return the same fields for every sample."
             )
         values = [sample[key] for sample in samples]
-        if all(isinstance(value, torch.Tensor | np.ndarray | np.generic) for value in values):
+        if all(map(_is_numeric, values)):
             if len(shapes := {tuple(value.shape) for value in values}) > 1:
                 raise DataAssetsError(
                     f'The transform gave "{show(key)}" the shapes {sorted(shapes)} in one batch. '
@@ -99,6 +99,12 @@ def stack(samples: Sequence[dict[Key, Any]]) -> Columns:
         else:
             columns[key] = values
     return columns
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biufc"  # `np.random.choice(captions)` is NumPy's too.
+    return isinstance(value, torch.Tensor)
 
 
 def interleave(pieces: Sequence[Columns], slots: Sequence[np.ndarray]) -> Columns:

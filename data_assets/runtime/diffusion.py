@@ -106,8 +106,9 @@ class DropConditions(BuiltIn):
         one_of("fill", fill, ("zeros", "empty"))
         if not isinstance(p, Real) or not 0 <= float(p) <= 1:
             raise DataAssetsError(f"p is {p!r}. Give a probability from 0 to 1.")
-        self._assets = [assets] if isinstance(assets, str) else list(assets)
-        self._p, self._fill = p, fill
+        self._assets: list[str] = [assets] if isinstance(assets, str) else list(assets)
+        self._p: float = p
+        self._fill: str = fill
         if not self._assets:
             raise DataAssetsError("DropConditions has no asset to drop. Name at least one.")
 

@@ -216,6 +216,9 @@ def _check_options(options: Mapping[str, Any]) -> None:
 
 
 class TrainLoader(Loader):
+    _finishes_pass = True
+    """False under a trainer that itself cuts short the first loop of a resumed run."""
+
     def __init__(
         self,
         dataset: Dataset | Mix,
@@ -252,7 +255,7 @@ class TrainLoader(Loader):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next loop go on from that state, and finish the pass that was under way."""
         self._progress, self._steps_into_pass = state.load(self._schedule, state_dict)
-        self._resuming = True
+        self._resuming = self._finishes_pass
         self._loop += 1
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]

@@ -15,10 +15,13 @@ def channel_moments(
     for bucket in dataset._buckets():
         share = min(bucket.size, -(-samples * bucket.size // len(dataset)))
         ids = in_order(bucket, np.arange(share) * bucket.size // share)
+        unread = [key for key, field in bucket.layout.items() if key[0] != asset and field.shape]
         for start in range(0, share, 32):
-            columns = dataset._read(ids[start : start + 32], {})
+            some = ids[start : start + 32]
+            columns = dataset._read(some, dict.fromkeys(unread, np.empty((len(some), 0), np.int64)))
             rows = columns.get(("present", asset), slice(None))
-            mean = columns.get((asset, "mean"), columns.get((asset,)))[rows].double().numpy()
+            mean = columns[(asset,) if (asset,) in columns else (asset, "mean")]
+            mean = mean[rows].double().numpy()
             std = columns[asset, "std"][rows].double().numpy() if (asset, "std") in columns else 0
             # NumPy sums in one thread, so every rank gets the same bits whatever its cores.
             others = tuple(a for a in range(mean.ndim) if a != axis + 1)

@@ -9,7 +9,7 @@ import torch
 
 from data_assets.errors import DataAssetsError
 from data_assets.runtime.arguments import one_of, whole
-from data_assets.runtime.batches import Columns
+from data_assets.runtime.batches import Columns, Layout
 from data_assets.runtime.dataset import Bucket, Dataset, Picks, checked_index
 from data_assets.runtime.files import Recent
 from data_assets.runtime.split import Split, Trace, integers
@@ -53,9 +53,11 @@ class Tokens(Dataset):
         self.seq_len, self.eos, self.vocab_size = seq_len, tokenizer["eos"], tokenizer["vocab_size"]
         self._dtype, self._shift, self._with_documents = tokenizer["dtype"], shift, documents
         spans = split.table("spans")
-        self._paths = dict(zip(spans["shard"].to_pylist(), spans["file"].to_pylist(), strict=True))
+        shards, starts, stops = (integers(spans[column]) for column in ("shard", "start", "stop"))
+        self._paths = np.empty(shards.max(initial=0) + 1, np.dtypes.StringDType())
+        self._paths[shards] = spans["file"].to_pylist()
         self._documents: Recent[int, tuple[np.ndarray, np.ndarray]] = Recent(1024, 128 << 20)
-        self._set_spans(*(integers(spans[column]) for column in ("shard", "start", "stop")))
+        self._set_spans(shards, starts, stops)
 
     def __len__(self) -> int:
         return max(0, int(self._edges[-1]) - 1) // self.seq_len
@@ -101,11 +103,11 @@ class Tokens(Dataset):
 
     def _buckets(self, evaluation: bool = False) -> list[Bucket]:
         names = ["input_ids", "labels"] + ["position_ids", "segment_ids"] * self._with_documents
-        layout = dict.fromkeys(((name,) for name in names), Field("int64", (self.seq_len,)))
+        layout: Layout = {(name,): Field("int64", (self.seq_len,)) for name in names}
         # A sequence belongs to the span in which it starts.
         total = len(self) + (evaluation and self._has_tail)
         edges = np.unique(np.minimum(-(-self._edges // self.seq_len), total))
-        return [Bucket(dict(layout), edges[:-1], np.diff(edges))] if total else []
+        return [Bucket(layout, edges[:-1], np.diff(edges))] if total else []
 
     def _read(self, ids: np.ndarray, picks: Picks) -> Columns:
         length, chunk = self.seq_len, self._split.files.chunk
@@ -115,10 +117,11 @@ class Tokens(Dataset):
         within = firsts + length < self._edges[spans + 1]
         tokens = np.empty((len(ids), length + 1), self._dtype)
         ends = {}
-        places = zip(self._shard[spans].tolist(), starts.tolist(), within.tolist(), strict=True)
-        for row, (shard, start, inside) in enumerate(places):
+        paths = self._paths[self._shard[spans]].tolist()
+        places = zip(paths, starts.tolist(), within.tolist(), strict=True)
+        for row, (path, start, inside) in enumerate(places):
             if inside:
-                tokens[row] = chunk(self._paths[shard])[start : start + length + 1]
+                tokens[row] = chunk(path)[start : start + length + 1]
             else:
                 pieces = self._pieces(int(firsts[row]), length + 1)
                 joined = np.concatenate([chunk(self._paths[s])[a:b] for s, a, b in pieces])

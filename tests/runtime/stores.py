@@ -64,9 +64,10 @@ def add_latents(store, rows):
     return store.add_file(".safetensors", lambda file: file.write(data))[0]
 
 
-def write(root, shards, name="data", *, meta=None, assets=None, splits=(), dtype="uint16"):
+def write(root, shards, name="data", *, meta=None, assets=None, splits=(), vocab_size=2**16):
     """Publishes the shards. `assets` overrides entries of the manifest's "latents"."""
     store, meta = Store(root), meta or {}
+    dtype = "uint16" if vocab_size <= 2**16 else "uint32"
     kept = [sample for shard in shards for sample in shard if sample.split]
     latents = {}
     for asset in kept[0].latents:
@@ -104,7 +105,7 @@ def write(root, shards, name="data", *, meta=None, assets=None, splits=(), dtype
         "spans": _table(spans, ["shard", "split", "file", "start", "stop"]),
     }
     names = {"train", *splits, *(sample.split for sample in kept)}
-    tokenizer = {"recipe": {}, "dtype": dtype, "eos": EOS, "vocab_size": np.iinfo(dtype).max + 1}
+    tokenizer = {"recipe": {}, "dtype": dtype, "eos": EOS, "vocab_size": vocab_size}
     manifest = {
         "dataset": name,
         "samples": {split: sum(s.split == split for s in kept) for split in sorted(names)},

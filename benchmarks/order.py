@@ -1,0 +1,99 @@
+"""Measures what the order costs at scale: its memory, and the first batch far into a run.
+
+    python benchmarks/order.py
+
+The snapshot is real, but all its parts are one small file, so 10^9 samples fit on any disk.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+import tracemalloc
+
+import numpy as np
+import pyarrow as pa
+
+from data_assets.runtime import open_latents, train_loader
+from data_assets.store import Store, tensors
+from data_assets.store.snapshots import Latents, Manifest, publish
+
+BATCH = 256
+
+
+def write_snapshot(root: str, parts: int, rows: int) -> None:
+    store = Store(root)
+    head, _ = tensors.header({tensors.BARE: tensors.Field("float32", (4,))}, rows)
+    body = np.arange(rows * 4, dtype=np.float32).tobytes()
+    file, _ = store.add_file(".safetensors", lambda out: out.write(head + body))
+    table, _ = store.add_table(pa.table({"row.x": np.arange(rows)}))
+    same = {"split": "train", "bucket": 0, "start": 0, "count": rows, "file.x": file}
+    tables = {
+        "shards": {"name": [f"{n:06}.tar" for n in range(parts)], "rows": [table] * parts},
+        "groups": {"shard": np.arange(parts)} | {key: [one] * parts for key, one in same.items()},
+    }
+    shapes = [{tensors.BARE: ["float32", [4]]}]
+    manifest = Manifest(
+        dataset="large",
+        samples={"train": parts * rows},
+        tokens={},
+        rejected=0,
+        filtered=0,
+        meta={},
+        latents={"x": Latents(recipe={}, required=True, shapes=shapes, info={}, empty=None)},
+        tokenizer=None,
+        buckets=[{"x": 0}],
+        tables={name: store.add_table(pa.table(columns))[0] for name, columns in tables.items()},
+    )
+    publish(store, manifest, started=time.time())
+
+
+def loader_at(root: str, step: int):
+    """A loader with the state that `step` steps of training would have saved."""
+    loader = train_loader(open_latents(root, "large"), BATCH, steps=10**9)
+    state = loader.state_dict()
+    ((name, identity, _, _),) = state["sources"]
+    loader.load_state_dict(
+        state | {"step": step, "sources": [[name, identity, step, [step * BATCH]]]}
+    )
+    return loader
+
+
+def seconds_to_first_batch(root: str, step: int) -> float:
+    began = time.perf_counter()
+    next(iter(loader_at(root, step)))
+    return time.perf_counter() - began
+
+
+def peak_megabytes(root: str, step: int, batches: int) -> float:
+    """Python's and NumPy's peak, plus Arrow's, from opening the dataset on."""
+    tracemalloc.start()
+    for _ in zip(range(batches), loader_at(root, step), strict=False):
+        pass
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return (peak + pa.default_memory_pool().max_memory()) / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--parts", type=int, default=100_000)
+    parser.add_argument("--rows", type=int, default=10_000, help="samples in each part")
+    parser.add_argument("--step", type=int, default=10**6)
+    parser.add_argument("--repeats", type=int, default=15)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as root:
+        write_snapshot(root, args.parts, args.rows)
+        pairs = [
+            [seconds_to_first_batch(root, step) for step in (0, args.step)]
+            for _ in range(args.repeats)
+        ]
+        first, later = map(statistics.median, zip(*pairs, strict=True))
+        print(f"{args.parts * args.rows:,} samples in {args.parts:,} parts, batches of {BATCH}")
+        print(f"open to first batch at step 0: {first * 1e3:.0f} ms")
+        print(f"at step {args.step:,}: {later * 1e3:.0f} ms, {later / first:.2f} times as long")
+        print(f"peak memory over 500 batches: {peak_megabytes(root, args.step, 500):.0f} MB")
+
+
+if __name__ == "__main__":
+    main()

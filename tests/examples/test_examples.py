@@ -1,0 +1,74 @@
+import re
+import sys
+
+import psutil
+import pytest
+import torch
+
+from tests.runtime.runs import ROOT, finish, start, torchrun
+from tests.runtime.stores import Sample, documents, stream, write
+
+
+def corpus(first):
+    lengths = [[30, 5, 41], [17, 60], [8, 25, 33]]
+    return documents(lengths, split=lambda n: "val" if n == 3 else "train", first=first)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    torch.manual_seed(0)
+    samples = [
+        Sample(
+            str(n),
+            {
+                "image": {"mean": torch.randn(4, 4, 4 + n % 2), "std": torch.rand(4, 4, 4 + n % 2)},
+                "prompt": {"pooled": torch.randn(6)},
+            },
+            split="val" if n < 5 else "train",
+        )
+        for n in range(40)
+    ]
+    assets = {"prompt": {"empty": {"pooled": torch.zeros(6)}}}
+    return write(tmp_path / "store", [samples[:15], samples[15:]], "photos", assets=assets)
+
+
+def test_a_two_rank_run_that_is_killed_and_resumed_reaches_the_same_weights(tmp_path):
+    store = write(tmp_path / "store", corpus(2), "corpus", vocab_size=300)
+
+    def run(out):
+        options = ["--steps=120", "--save-every=15", "--seq-len=8", "--accumulate=2"]
+        script = ROOT / "examples/language_model.py"
+        return torchrun(2, script, f"--store={store}", f"--out={tmp_path / out}", *options)
+
+    assert f"over {len(stream(corpus(2), 'val')) - 1} tokens" in finish(run("unbroken"))
+    with run("broken") as doomed:
+        next(line for line in doomed.stdout if line.startswith("step 15:"))
+        for process in [*psutil.Process(doomed.pid).children(recursive=True), doomed]:
+            process.kill()
+    write(store, corpus(9), "corpus", vocab_size=300)
+    step = int(re.search(r"resumed at step (\d+)", finish(run("broken")))[1])
+    assert 15 <= step < 120
+    unbroken, resumed = (
+        torch.load(tmp_path / out / "weights.pt") for out in ("unbroken", "broken")
+    )
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+def test_latent_diffusion_trains_on_two_ranks_and_goes_on_with_one(photos, tmp_path):
+    command = ROOT / "examples/latent_diffusion.py", f"--store={photos}", f"--out={tmp_path}"
+    finish(torchrun(2, *command, "--steps=10"))
+    output = finish(torchrun(1, *command, "--steps=20"))
+    assert re.search(r"resumed at step 10\n(.*\n)*step 20: loss \d", output)
+
+
+def test_lightning_starts_its_own_ranks_and_validates_each_sample_once(photos, tmp_path):
+    command = [sys.executable, ROOT / "examples/lightning_diffusion.py", f"--store={photos}"]
+    output = finish(start([*command, f"--out={tmp_path / 'run'}", "--devices=2", "--epochs=2"]))
+    assert re.findall(r"step (\d+): loss \d\S+ over 5 samples", output) == ["4", "8"]
+
+
+def test_the_order_benchmark_runs():
+    options = ["--parts=20", "--rows=50", "--repeats=1"]
+    output = finish(start([sys.executable, ROOT / "benchmarks/order.py", *options]))
+    assert "1,000 samples in 20 parts" in output
+    assert "times as long" in output

@@ -1,0 +1,105 @@
+from functools import partial
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from data_assets.runtime import DataAssetsError, eval_loader, mix, open_latents
+from data_assets.runtime.lightning import DataModule, Stage
+from tests.runtime.recorder import QUIET, Recorder
+from tests.runtime.runs import column, flat, train
+from tests.runtime.stores import numbered, write
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def split(number):
+    return ("train", "train", "train", "val", "test")[number % 5]
+
+
+@pytest.fixture
+def store(tmp_path):
+    shards = numbered([15, 20], split=split)
+    for sample in shards[0] + shards[1]:
+        sample.meta = {"caption": sample.key}
+    return write(tmp_path / "store", shards, meta={"caption": "json"})
+
+
+def module(store, **stages):
+    stages = {"train": Stage(global_batch_size=4), "val": Stage(batch_size=4)} | stages
+    return DataModule(partial(open_latents, store, "data"), **stages)
+
+
+def fit(data, checkpoint=None, **options):
+    model = Recorder()
+    trainer = lightning.Trainer(**QUIET | {"max_epochs": 3} | options)
+    trainer.fit(model, data, ckpt_path=checkpoint)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("when", "options"),
+    [
+        ({"every_n_train_steps": 1}, {}),
+        ({"every_n_train_steps": 1}, {"accumulate_grad_batches": 2}),
+        ({"every_n_train_steps": 1}, {"limit_train_batches": 3}),
+        ({"save_on_train_epoch_end": True}, {}),
+        ({"save_on_train_epoch_end": True}, {"limit_val_batches": 0}),
+        ({"save_on_train_epoch_end": True}, {"reload_dataloaders_every_n_epochs": 1}),
+        ({"save_on_train_epoch_end": False}, {}),
+        ({"save_on_train_epoch_end": False}, {"val_check_interval": 2}),
+    ],
+)
+def test_every_checkpoint_resumes_exactly_and_on_its_own_snapshot(store, tmp_path, when, options):
+    saver = ModelCheckpoint(tmp_path / "saved", "{step}", save_top_k=-1, **when)
+    unbroken = fit(module(store), callbacks=[saver], enable_checkpointing=True, **options)
+    micro = options.get("accumulate_grad_batches", 1)
+    expected, _ = train(open_latents(store, "data"), len(unbroken.seen) // micro, batch_size=4)
+    assert flat(unbroken.seen) == flat(expected)
+    write(store, numbered([9], split=split, first=500))
+    files = list((tmp_path / "saved").iterdir())
+    assert len(files) >= 3
+    for file in files:
+        step = int(file.stem.removeprefix("step="))
+        if step * micro < len(unbroken.seen):
+            resumed = fit(module(store), file, **options)
+            assert column(resumed.seen, "x") == column(unbroken.seen[step * micro :], "x"), step
+            assert torch.equal(resumed.weight, unbroken.weight)
+
+
+def test_each_stage_has_its_own_options_and_wrapper(store):
+    data = module(
+        store,
+        train=Stage(batch_size=3, seed=5, num_workers=1, persistent_workers=True),
+        val=Stage(batch_size=2, split="train", wrapper=lambda dataset: dataset.take(3)),
+        test=Stage(batch_size=5, wrapper=lambda dataset: mix({"only": dataset})),
+    )
+    model = fit(data, max_epochs=2, precision="bf16-true")
+    expected, _ = train(open_latents(store, "data"), 14, batch_size=3, seed=5)
+    assert column(model.seen) == column(expected)
+    assert column(model.checked, "valid") == [[True, True], [True, False]] * 2
+    assert model.seen[0]["meta", "caption"] == expected[0]["meta", "caption"]
+    assert (model.seen[0].shape, model.seen[0]["x"].dtype) == ((3,), torch.bfloat16)
+    model.checked.clear()
+    lightning.Trainer(**QUIET).test(model, data, verbose=False)
+    assert flat(model.checked, "source") == [0] * 10
+    assert sum(flat(model.checked, "valid")) == 7
+
+
+def test_training_needs_no_validation_stage(store):
+    model = fit(module(store, val=None), max_epochs=1)
+    assert (len(model.seen), model.checked) == (5, [])
+
+
+def test_what_lightning_cannot_do_with_our_loaders_is_refused(store):
+    with pytest.raises(DataAssetsError, match="Set only the Trainer's"):
+        fit(module(store, train=Stage(batch_size=2, accumulate=2)))
+    with pytest.raises(DataAssetsError, match="no test stage"):
+        lightning.Trainer(**QUIET).test(Recorder(), module(store))
+    with pytest.raises(DataAssetsError, match=r"dataset\.take"):
+        fit(module(store), overfit_batches=2)
+    with pytest.raises(DataAssetsError, match=r"test\(\) in their place"):
+        lightning.Trainer(**QUIET).predict(Recorder(), eval_loader(open_latents(store, "data"), 2))
+    with pytest.raises(DataAssetsError, match="partial"):
+        DataModule(open_latents(store, "data"))

@@ -1,0 +1,150 @@
+import math
+from collections import Counter
+
+import pytest
+import torch
+
+from data_assets.runtime import DataAssetsError, mix, open_latents, open_tokens, train_loader
+from tests.runtime.runs import column, flat, train
+from tests.runtime.stores import Sample, documents, numbered, write
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fewer samples than")
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """Opens shards from a store of their own."""
+
+    def make(shards, seq_len=None, **options):
+        root = write(tmp_path_factory.mktemp("store"), shards, **options)
+        return open_tokens(root, "data", seq_len=seq_len) if seq_len else open_latents(root, "data")
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def pair(stored):
+    return {"a": stored(numbered([20, 30])), "b": stored(numbered([7], first=100))}
+
+
+def drawn(batches, source):
+    return [i for i, s in zip(flat(batches), flat(batches, "source"), strict=True) if s == source]
+
+
+@pytest.mark.parametrize("per", ["batch", "sample"])
+def test_weights_are_shares_of_draws_and_ids_are_rows_of_the_source(pair, per):
+    batches, _ = train(mix(pair, {"b": 0.1, "a": 0.3}, per=per), 20, world=2, batch_size=4)
+    assert Counter(flat(batches, "source")) == {0: 120, 1: 40}
+    for batch in batches:
+        assert batch["source"].sum().item() in ((0, 8) if per == "batch" else (2,))
+        assert torch.equal(batch["x"][:, 0].long(), batch["id"] + 100 * batch["source"])
+
+
+@pytest.mark.parametrize("per", ["batch", "sample"])
+def test_a_source_of_one_sample_cycles_beside_one_of_100000(stored, per):
+    large = stored(documents([[50_000], [49_999]]), seq_len=1, vocab_size=2**17)
+    tiny = stored(documents([[1]]), seq_len=1)
+    assert (len(large), len(tiny)) == (100_000, 1)
+    batches, _ = train(mix({"large": large, "tiny": tiny}, per=per), 40, batch_size=50)
+    assert drawn(batches, 1) == [0] * 1000
+    assert len(set(drawn(batches, 0))) == 1000
+
+
+@pytest.mark.parametrize("per", ["batch", "sample"])
+def test_new_weights_hold_at_once_and_each_source_keeps_its_position(pair, per):
+    before, state = train(mix(pair, {"a": 3, "b": 1}, per=per), 8, batch_size=5)
+    reordered = {"b": pair["b"], "a": pair["a"]}
+    after, _ = train(mix(reordered, {"a": 1, "b": 3}, per=per), 16, state=state, batch_size=5)
+    assert Counter(flat(after, "source")) == {0: 60, 1: 20}
+    assert Counter(drawn(before, 0) + drawn(after, 1)) == dict.fromkeys(range(50), 1)
+    assert Counter(drawn(before, 1) + drawn(after, 0)) == dict.fromkeys(range(7), 10)
+
+
+def test_weights_that_change_every_step_starve_no_source(pair):
+    sources, state = [], None
+    for step in range(30):
+        weights = {"a": 9 + step * 1e-6, "b": 1}
+        batches, state = train(mix(pair, weights), 1, state=state, batch_size=1)
+        sources += flat(batches, "source")
+    assert sum(sources) == 3
+
+
+def test_a_per_sample_mix_of_buckets_keeps_the_weights_and_visits_every_sample(stored):
+    first = stored(numbered([12], shape=lambda n: (2 + n % 3,)))
+    second = stored(numbered([6], shape=lambda n: (2 + n % 2,), first=100))
+    batches, _ = train(mix({"a": first, "b": second}, per="sample"), 36, world=2, batch_size=5)
+    assert Counter(drawn(batches, 0)) == dict.fromkeys(range(12), 15)
+    assert Counter(drawn(batches, 1)) == dict.fromkeys(range(6), 30)
+    assert any(len(set(sources)) == 2 for sources in column(batches, "source"))
+
+
+def test_a_per_batch_mix_may_join_latents_and_tokens(pair, stored):
+    both = mix({"image": pair["a"], "text": stored(documents([[30]]), seq_len=4)})
+    batches, _ = train(both, 2, batch_size=2)
+    assert ["x" in batch for batch in batches] == [True, False]
+    assert (len(both), both[50]["source"], both[50]["id"]) == (57, 1, 0)
+    assert both.snapshot["image"] == pair["a"].snapshot
+
+
+@pytest.mark.parametrize("per", ["batch", "sample"])
+def test_missing_fields_are_zeros_and_marked_absent(stored, per):
+    rich = [
+        Sample(str(n), {"x": torch.ones(2), "depth": {"map": torch.ones(3)}}, meta=meta)
+        for n, meta in enumerate([{"n": 1, "score": 0.5, "note": "hi"}] * 4)
+    ]
+    poor = [Sample(str(n), {"x": torch.ones(2)}, meta={"n": 2.5}) for n in range(4)]
+    sources = {
+        "rich": stored([rich], meta={"n": "int", "score": "float", "note": "json"}),
+        "poor": stored([poor], meta={"n": "float"}),
+    }
+    with pytest.raises(DataAssetsError, match=r'missing="zeros"(.|\n)*"poor" lacks depth.map'):
+        mix(sources, per="sample")
+    batches, _ = train(mix(sources, per=per, missing="zeros"), 2, batch_size=4)
+    rows = [row for batch in batches for row in batch]
+    assert sum(row["source"] for row in rows) == 4
+    for row in rows:
+        has = bool(row["source"] == 0)
+        assert row["depth", "map"].tolist() == [has] * 3
+        assert row["present", "depth"] == row["present", "meta", "score"] == has
+        assert math.isnan(row["meta", "score"]) != has
+        assert (row["meta", "n"], row["meta", "note"]) == ((1, "hi") if has else (2.5, None))
+
+
+def test_an_input_that_is_optional_in_one_source_is_present_in_the_other(stored, pair):
+    shards = numbered([2], first=7)
+    shards[0][0].latents["x"] = None
+    both = mix({"optional": stored(shards), "required": pair["b"]}, per="sample")
+    (batch,), _ = train(both, 1, batch_size=4)
+    assert batch["present", "x"].tolist() == (batch["x"][:, 0] > 0).tolist()
+    assert batch["present", "x"].sum() == 3
+
+
+def test_sources_whose_shapes_differ_cannot_mix_per_sample(stored):
+    short, long = (stored(documents([[30]]), seq_len=length) for length in (4, 8))
+    with pytest.raises(DataAssetsError, match=r"input_ids is int64 \[4\] against int64 \[8\]"):
+        train_loader(mix({"short": short, "long": long}, per="sample"), 2)
+
+
+def test_a_state_names_the_source_that_changed(pair):
+    _, state = train(mix(pair), 1, batch_size=2)
+    with pytest.raises(DataAssetsError, match=r'snapshot of "b": saved(.|\n)*\[NAME\]'):
+        train(mix(pair | {"b": pair["a"]}), 1, state=state, batch_size=2)
+    with pytest.raises(DataAssetsError, match="sources: saved a, b; current a, c"):
+        train(mix({"a": pair["a"], "c": pair["b"]}), 1, state=state, batch_size=2)
+
+
+@pytest.mark.parametrize("weight", [0, -1, math.nan, math.inf, "2"])
+def test_a_weight_must_be_above_zero(pair, weight):
+    with pytest.raises(DataAssetsError, match=r'weight of "b" .* leave the source out'):
+        mix(pair, {"a": 1, "b": weight})
+
+
+def test_other_wrong_mixes_are_refused(pair):
+    with pytest.raises(DataAssetsError, match="one by name to each of: a, b"):
+        mix(pair, {"a": 1})
+    with pytest.raises(DataAssetsError, match="datasets by name"):
+        mix(list(pair.values()))
+    with pytest.raises(DataAssetsError, match="cannot hold another mix"):
+        mix({"inner": mix(pair)})
+    with pytest.raises(DataAssetsError, match="per is 'row'"):
+        mix(pair, per="row")

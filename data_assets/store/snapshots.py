@@ -81,10 +81,25 @@ def latest(store: Store, dataset: str) -> str | None:
     return last["snapshot"] if last else None
 
 
-def history(store: Store, dataset: str) -> list[Publication]:
-    """Oldest first."""
+def history(store: Store, dataset: str) -> dict[str, Publication]:
+    """By path, oldest first."""
     paths = sorted(store.walk(f"datasets/{dataset}/history"))
-    return [cast(Publication, store.read_json(path)) for path in paths]
+    return {path: cast(Publication, store.read_json(path)) for path in paths}
+
+
+def stored(store: Store, dataset: str, folder: str = "snapshots") -> list[str]:
+    """The ids that have a manifest or, in the folder "pins", a pin."""
+    return sorted(PurePosixPath(path).stem for path in store.walk(f"datasets/{dataset}/{folder}"))
+
+
+def pin_path(dataset: str, snapshot: str) -> str:
+    return f"datasets/{dataset}/pins/{snapshot}.json"
+
+
+def files_of(store: Store, manifest: Manifest) -> list[str]:
+    """Every data file that the snapshot needs, its own tables among them."""
+    listed = store.read_table(manifest["tables"]["files"], ["path"])["path"].to_pylist()
+    return [*manifest["tables"].values(), *listed]
 
 
 def datasets(store: Store) -> list[str]:

@@ -82,7 +82,8 @@ class Store:
             return path, scratch.stat().st_size
 
     def add_table(self, table: pa.Table) -> tuple[str, int]:
-        table = table.replace_schema_metadata({"data_assets_format": str(FORMAT)})
+        metadata = {**(table.schema.metadata or {}), "data_assets_format": str(FORMAT)}
+        table = table.replace_schema_metadata(metadata)
         return self.add_file(".parquet", lambda f: pq.write_table(table, f, compression="zstd"))
 
     def read_table(self, path: str, columns: Sequence[str] | None = None) -> pa.Table:

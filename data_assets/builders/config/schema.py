@@ -17,6 +17,7 @@ from pydantic import (
 from data_assets.builders.config.encoders import BUILT_IN
 from data_assets.builders.config.launcher import LauncherConfig
 from data_assets.builders.config.section import BadKey, Count, Section, Strings
+from data_assets.builders.config.sensor import SensorConfig
 from data_assets.errors import choices
 from data_assets.shards.inputs import META, kind_of
 
@@ -174,6 +175,7 @@ class Config(Section):
     store: str = Field("store", min_length=1)
     launcher: LauncherConfig = LauncherConfig()
     schedule: str | None = None
+    sensor: SensorConfig = SensorConfig()
     datasets: dict[str, DatasetConfig] = Field(min_length=1)
 
     @field_validator("datasets")

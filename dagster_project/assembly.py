@@ -9,12 +9,14 @@ from dagster_project.assets import dataset_assets
 from dagster_project.imported import imported_assets
 from dagster_project.jobs import dataset_job
 from dagster_project.resources import Builds
+from dagster_project.schedules import dataset_schedule
+from dagster_project.sensors import dataset_sensor
 from data_assets.builders.project import Project
 
 
 def assemble(path: str | os.PathLike[str]) -> dg.Definitions:
     project = Project(path)
-    datasets = project.config.datasets
+    datasets, cron = project.config.datasets, project.config.schedule
     with warnings.catch_warnings():
         # Backfill policies are in beta. That is our concern, met by a bound on Dagster's version.
         warnings.simplefilter("ignore", dg.BetaWarning)
@@ -22,6 +24,8 @@ def assemble(path: str | os.PathLike[str]) -> dg.Definitions:
     return dg.Definitions(
         assets=[*assets, *imported_assets(project)],
         jobs=[dataset_job(name) for name in datasets],
+        sensors=[dataset_sensor(project, name) for name in datasets],
+        schedules=[dataset_schedule(project, name, cron) for name in datasets] if cron else [],
         resources={"data_assets": Builds(config_path=str(project.path))},
         # Steps share one frozen build, and take turns with the GPUs.
         executor=dg.in_process_executor,

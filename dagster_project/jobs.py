@@ -4,6 +4,10 @@ from typing import Any
 
 import dagster as dg
 
+BACKFILL_TAG = "dagster/backfill"
+FINGERPRINT_TAG = "data_assets/fingerprint"
+"""Marks a run that the sensor or the schedule asked for, with the state that it saw."""
+
 
 def identifier(name: str) -> str:
     """A dataset's or an asset's name, as Dagster allows it for ops, groups and jobs."""

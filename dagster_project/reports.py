@@ -1,18 +1,19 @@
-"""What each step tells the UI. Tables are capped, so bookkeeping does not grow with the data."""
+"""What each step tells the UI."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import dagster as dg
 
+from dagster_project import pictures
+from dagster_project.tables import MOST_ROWS, table
 from data_assets.builders.build import Build, Indexed, Survey
 from data_assets.builders.snapshot.draft import Draft
-from data_assets.store import digest
+from data_assets.errors import counted
+from data_assets.store import Record, digest
 from data_assets.store.snapshots import read_manifest
 
-_MOST_ROWS = 10
 _MOST_MESSAGES = 20
 
 
@@ -33,7 +34,8 @@ def shards(context: dg.AssetExecutionContext, build: Build, survey: Survey) -> d
         if rest := len(messages[_MOST_MESSAGES:]):
             log(f"and {rest:,} more of these")
     samples = sum(one.samples for one in survey.indexed)
-    context.log.info(f"{_name(context)}: {samples:,} samples in {len(survey.indexed):,} shards")
+    shards = counted(len(survey.indexed), "shard")
+    context.log.info(f"{_name(context)}: {counted(samples, 'sample')} in {shards}")
     version = digest([one.index for one in survey.indexed])
     return dg.MaterializeResult(data_version=dg.DataVersion(version))
 
@@ -58,12 +60,12 @@ def parts(
     ]
     _by_partition(context, build, rows)
     reused = len(rows) - len(made)
-    context.log.info(f"{_name(context)}: {len(made):,} parts computed, {reused:,} reused")
+    context.log.info(f"{_name(context)}: {counted(len(made), 'part')} computed, {reused:,} reused")
     version = digest([build.address(one, asset) for one in indexed])
-    return dg.MaterializeResult(
-        metadata={"parts computed in this run": len(made), "parts reused in this run": reused},
-        data_version=dg.DataVersion(version),
-    )
+    metadata: dict[str, Any] = {"parts computed": len(made), "parts reused": reused}
+    if timed := [part for one in made or indexed if (part := build.part(one, asset))]:
+        metadata["throughput by rank"] = table(_throughput(timed), most=64)
+    return dg.MaterializeResult(metadata=metadata, data_version=dg.DataVersion(version))
 
 
 def splits(draft: Draft) -> dict[str, Any]:
@@ -72,7 +74,7 @@ def splits(draft: Draft) -> dict[str, Any]:
     metadata |= {name: draft.total(name) for name in ("rejected", "filtered")}
     if metadata["rejected"]:
         metadata["rejected samples (the first 100)"] = table(draft.rejected(), most=100)
-    return metadata
+    return metadata | pictures.of_draft(draft)
 
 
 def snapshot(context: dg.AssetExecutionContext, build: Build, latest: str) -> dg.MaterializeResult:
@@ -94,8 +96,14 @@ def snapshot(context: dg.AssetExecutionContext, build: Build, latest: str) -> dg
     )
 
 
-def table(rows: Iterable[dict[str, Any]], most: int = _MOST_ROWS) -> dg.MetadataValue:
-    return dg.MetadataValue.table([dg.TableRecord(row) for row in itertools.islice(rows, most)])
+def _throughput(parts: Iterable[Record]) -> Iterator[dict[str, Any]]:
+    by_rank = defaultdict(list)
+    for part in parts:
+        by_rank[part["rank"], part["host"]].append(part)
+    for (rank, host), own in sorted(by_rank.items()):
+        samples, seconds = (sum(part[name] for part in own) for name in ("samples", "seconds"))
+        row = {"rank": rank, "host": host, "parts": len(own), "samples": samples}
+        yield row | {"seconds": round(seconds, 1), "samples a second": round(samples / seconds, 1)}
 
 
 def _by_partition(
@@ -110,7 +118,7 @@ def _by_partition(
             "dagster/partition_row_count": sum(row["samples"] for row in groups[key]),
         }
         if groups[key]:
-            metadata[f"shards (the first {_MOST_ROWS})"] = table(groups[key])
+            metadata[f"shards (the first {MOST_ROWS})"] = table(groups[key])
         context.add_asset_metadata(metadata, partition_key=key)
 
 

@@ -32,6 +32,10 @@ def choices(wrong: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names.values())}." if names else "There are none."
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def listing(items: Iterable[str], most: int = 5) -> str:
     """The first few items, one to an indented line, and a count of the rest."""
     lines = list(items)

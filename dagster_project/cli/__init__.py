@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from dagster_project import default_config
-from dagster_project.cli import build, exchange, look, pack
+from dagster_project.cli import build, exchange, look, pack, upkeep
 from dagster_project.cli.commands import Commands
 from data_assets.errors import DataAssetsError, explain
 
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="data-assets", description="Builds training data, as datasets.yaml describes it."
     )
     commands = Commands(parser, default_config())
-    for module in (build, look, pack, exchange):
+    for module in (build, look, upkeep, pack, exchange):
         module.register(commands)
     arguments = parser.parse_args(argv)
     # A scheduler's SIGTERM then ends a run as tidily as Ctrl-C does.

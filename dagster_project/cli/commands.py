@@ -11,11 +11,15 @@ class Commands:
         _add_config(parser, default_config)
         self._commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(self, name: str, run: Callable[[Namespace], None]) -> ArgumentParser:
+    def add(
+        self, name: str, run: Callable[[Namespace], None], json: bool = False
+    ) -> ArgumentParser:
         """The function's docstring is the command's help."""
         parser = self._commands.add_parser(name, help=run.__doc__, description=run.__doc__)
         parser.set_defaults(run=run)
         _add_config(parser, SUPPRESS)
+        if json:
+            parser.add_argument("--json", action="store_true", help="print everything, as JSON")
         return parser
 
 

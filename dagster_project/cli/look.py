@@ -1,49 +1,130 @@
-"""The commands that read and change nothing."""
+"""The commands that read and change nothing: `plan` and `inspect`."""
 
+import datetime
 from argparse import Namespace
 from typing import Any
 
 from dagster_project.cli.commands import Commands, print_json, printable, size
-from data_assets.builders.inspection import describe
+from data_assets.builders.inspection import describe, provenance
+from data_assets.builders.plan import plan_dataset
 from data_assets.builders.project import Project
-from data_assets.errors import listing
-from data_assets.store.tensors import BARE
+from data_assets.errors import DataAssetsError, counted, listing
+from data_assets.store import Store
+from data_assets.store.snapshots import read_manifest
+from data_assets.store.tensors import BARE, INPUT
 
 
 def register(commands: Commands) -> None:
-    parser = commands.add("inspect", inspect)
+    parser = commands.add("plan", plan, json=True)
+    parser.add_argument("datasets", nargs="*", metavar="DATASET")
+    parser = commands.add("inspect", inspect, json=True)
     parser.add_argument("dataset", metavar="DATASET")
     parser.add_argument("--snapshot", metavar="ID", help="default: the latest")
-    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+    parser.add_argument("--row", type=int, metavar="ID", help='trace this batch["id"] back')
+    parser.add_argument("--split", default="train", help="the row's split; default: train")
+    parser.add_argument("--seq-len", type=int, metavar="N", help="for a row of tokens")
+
+
+def plan(arguments: Namespace) -> None:
+    """say what would be computed, and why"""
+    project = Project(arguments.config)
+    names = arguments.datasets or project.config.datasets
+    plans = {name: plan_dataset(project, name) for name in names}
+    if arguments.json:
+        print_json(plans)
+    else:
+        for name, one in plans.items():
+            _print_plan(name, one)
 
 
 def inspect(arguments: Namespace) -> None:
-    """show what a dataset's snapshot holds"""
-    found = describe(Project(arguments.config).store, arguments.dataset, arguments.snapshot)
-    if arguments.json:
-        print_json(found)
+    """show what a snapshot holds, or where one of its rows came from"""
+    store = Project(arguments.config).store
+    if arguments.row is None:
+        found, show = describe(store, arguments.dataset, arguments.snapshot), _print_snapshot
     else:
-        _print_snapshot(found)
+        found, show = _trace(store, arguments), _print_trace
+    (print_json if arguments.json else show)(found)
+
+
+def _trace(store: Store, arguments: Namespace) -> dict[str, Any]:
+    from data_assets.runtime import open_latents, open_tokens
+
+    where, row = (store.root, arguments.dataset, arguments.split), arguments.row
+    dataset: Any
+    if arguments.seq_len is not None:
+        dataset = open_tokens(*where, seq_len=arguments.seq_len, snapshot=arguments.snapshot)
+    elif read_manifest(store, arguments.dataset, arguments.snapshot)["latents"]:
+        dataset = open_latents(*where, snapshot=arguments.snapshot)
+    else:
+        raise DataAssetsError("Which tokens a row holds depends on its length. Give --seq-len.")
+    if not 0 <= row < len(dataset):
+        raise DataAssetsError(f"There is no row {row}: {arguments.split} has {len(dataset):,}.")
+    traces = dataset.trace(row) if arguments.seq_len else [dataset.trace(row)]
+    samples = [
+        {
+            "shard": trace.shard,
+            "key": trace.key,
+            "meta": trace.meta,
+            "assets": provenance(store, arguments.dataset, dataset.snapshot, trace.shard),
+        }
+        for trace in traces
+    ]
+    return {"snapshot": dataset.snapshot, "split": arguments.split, "row": row, "samples": samples}
+
+
+def _print_trace(found: dict[str, Any]) -> None:
+    print(f"row {found['row']} of {found['split']} in snapshot {found['snapshot']}")
+    for sample in found["samples"]:
+        print(printable(f"{sample['shard']}: {sample['key']} {sample['meta'] or ''}"))
+        for asset, made in sample["assets"].items():
+            recipe = ", ".join(f"{key}={value}" for key, value in made["recipe"].items())
+            maker = f"rank {made['rank']} on {made['host']}; " if made["host"] else ""
+            print(f"  {asset}: {maker}{recipe}")
+
+
+def _print_plan(name: str, plan: dict[str, Any]) -> None:
+    if plan["blocked"]:
+        print(f"{name}: cannot be published{listing(plan['blocked'])}")
+    else:
+        print(f"{name}: {'a new snapshot' if plan['publish'] else 'up to date'}")
+    for change, shards in plan["shards"].items():
+        if shards:
+            more = ", ..." if shards[3:] else ""
+            print(
+                printable(
+                    f"  {counted(len(shards), f'{change} shard')}: {', '.join(shards[:3])}{more}"
+                )
+            )
+    for asset, work in plan["assets"].items():
+        if not work["parts"]:
+            continue
+        cost = "no earlier part to estimate from"
+        if work["seconds"] is not None:
+            duration = datetime.timedelta(seconds=round(work["seconds"]))
+            cost = f"about {duration} on one rank, and {size(work['bytes'])}"
+        amount = f"{counted(work['parts'], 'part')} with {counted(work['samples'], 'sample')}"
+        print(f"  {asset}: {amount} ({', '.join(work['why'])}); {cost}")
 
 
 def _print_snapshot(found: dict[str, Any]) -> None:
     print(
         f"{found['dataset']}: snapshot {found['snapshot']}, "
-        f"{found['shards']:,} shards, {size(found['bytes'])}"
+        f"{counted(found['shards'], 'shard')}, {size(found['bytes'])}"
     )
     for split, count in found["samples"].items():
         tokens = f", {found['tokens'][split]:,} tokens" if found["tokens"] else ""
-        print(f"  {split:<6}{count:,} samples{tokens}")
+        print(f"  {split:<6}{counted(count, 'sample')}{tokens}")
     for name, latents in found["latents"].items():
         shapes = (
             ", ".join(
                 f"{field} {dtype}{shape}".removeprefix(f"{BARE} ")
                 for field, (dtype, shape) in fields.items()
-                if "/" not in field
+                if not field.startswith(INPUT)
             )
             for fields in latents["shapes"]
         )
-        print(f"latents/{name} ({latents['recipe']['encoder']}){listing(shapes)}")
+        print(f"latents/{name}{listing(shapes)}")
     if found["filtered"]:
         print(f"filtered: {found['filtered']:,}")
     rejected = (printable("{shard}: {key}: {reason}".format(**row)) for row in found["rejected"])

@@ -26,6 +26,10 @@ Record = dict[str, Any]
 """A JSON object. Its "files" maps each data file that it needs to that file's size."""
 
 
+class Damaged(DataAssetsError):
+    problem: str
+
+
 def checksum(data: bytes | BinaryIO) -> str:
     if isinstance(data, bytes):
         return xxhash.xxh3_128_hexdigest(data)
@@ -86,7 +90,8 @@ class Store:
         table = table.replace_schema_metadata(metadata)
         return self.add_file(".parquet", lambda f: pq.write_table(table, f, compression="zstd"))
 
-    def read_table(self, path: str, columns: Sequence[str] | None = None) -> pa.Table:
+    def read(self, path: str) -> bytes:
+        """The bytes of a data file, checked against its name."""
         try:
             with self.storage.open(self.url(path)) as file:
                 data = file.read()
@@ -94,14 +99,17 @@ class Store:
             raise self.damaged(path, "is missing") from None
         if checksum(data) != PurePosixPath(path).stem:
             raise self.damaged(path, "does not match its checksum")
+        return data
+
+    def read_table(self, path: str, columns: Sequence[str] | None = None) -> pa.Table:
         # No threads: loader workers are forked, and Arrow's pool does not survive that.
-        return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
+        return pq.ParquetFile(pa.BufferReader(self.read(path))).read(columns, use_threads=False)
 
     def create_json(self, path: str, content: Mapping[str, Any]) -> bool:
         """Writes `content` with the format and a checksum, unless `path` exists."""
-        sealed = {"format": FORMAT, "checksum": digest(content), **content}
+        body = json.dumps({"format": FORMAT, **content}).encode()[1:]
         with self.scratch_file() as scratch:
-            scratch.write_text(json.dumps(sealed))
+            scratch.write_bytes(_seal(body) + body)
             return self.storage.create(self.url(path), scratch)
 
     def read_json(self, path: str) -> Record | None:
@@ -110,18 +118,14 @@ class Store:
                 data = file.read()
         except FileNotFoundError:
             return None
-        try:
-            content = json.loads(data)
-            version, expected = content.pop("format"), content.pop("checksum")
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise self.damaged(path, "is not the JSON that was written") from None
-        if version != FORMAT:
+        if not data.startswith(_seal(body := data[len(_seal(b"")) :])):
+            raise self.damaged(path, "does not match its checksum")
+        content = json.loads(b"{" + body)
+        if (version := content.pop("format")) != FORMAT:
             raise DataAssetsError(
                 f"{self.url(path)} has format {version}, and this release reads format {FORMAT}. "
                 "Upgrade data-assets."
             )
-        if digest(content) != expected:
-            raise self.damaged(path, "does not match its checksum")
         return content
 
     def find(self, address: str) -> Record | None:
@@ -136,11 +140,18 @@ class Store:
     def ensure(self, address: str, make: Callable[[], Record]) -> Record:
         return self.find(address) or self.commit(address, make())
 
-    def damaged(self, path: str, problem: str) -> DataAssetsError:
-        return DataAssetsError(
+    def damaged(self, path: str, problem: str) -> Damaged:
+        error = Damaged(
             f'{self.url(path)} {problem}. Run "data-assets verify --repair", then materialize.'
         )
+        error.problem = problem
+        return error
 
 
 def record_path(address: str) -> str:
     return f"records/{address[:2]}/{address}.json"
+
+
+def _seal(body: bytes) -> bytes:
+    """How a JSON file starts, in every format: with the checksum of all the bytes that follow."""
+    return b'{"checksum": "%s", ' % checksum(body).encode()

@@ -16,8 +16,9 @@ from data_assets.builders.latents.encode import encode_empty, encode_shard
 from data_assets.builders.latents.encoder import Encoder
 from data_assets.builders.latents.job import JOB_FILE, Job, error_file
 from data_assets.builders.launchers.lifeline import hold_lifeline
+from data_assets.builders.previews.reconstructions import add_reconstructions
 from data_assets.builders.recipes import require_unchanged
-from data_assets.errors import DataAssetsError, explain
+from data_assets.errors import DataAssetsError, counted, explain
 
 log = logging.getLogger("data_assets.worker")
 
@@ -51,13 +52,15 @@ def work(job: Job, rank: int, device: torch.device) -> None:
         "host": socket.gethostname(),
     }
     progress = _Progress(sum(indexed.inputs[asset]["samples"] for indexed in share))
-    log.info(f"encoding {progress.total:,} samples of {len(share):,} shards on {device}")
+    log.info(f"encoding {counted(len(share), 'shard')} on {device}")
     for indexed in share:
         try:
             record = encode_shard(build, asset, indexed, encoder, progress.advance)
         except DataAssetsError as error:
             raise DataAssetsError(f"{error}\nShard: {indexed.shard.name}") from error
         record["files"] |= empty
+        if rank == 0 and indexed is share[0]:
+            add_reconstructions(record, build, asset, indexed, encoder)
         build.store.commit(build.address(indexed, asset), record | made_by)
     progress.report()
 

@@ -16,6 +16,7 @@ Shapes = tuple[str | None, ...]
 """A sample's layout in each latent asset, as JSON; None where it lacks an optional input."""
 
 _TEXT, _NUMBER = pa.string(), pa.int64()
+_FACTS = {"rank": _NUMBER, "host": _TEXT, "seconds": pa.float64()}
 
 
 def write_manifest(draft: Draft) -> Manifest:
@@ -86,9 +87,7 @@ def _fill(layout: Shapes, common: Sequence[Shapes]) -> Shapes:
 
 def _shards(draft: Draft) -> pa.Table:
     makers = {
-        (fact, asset): kind
-        for asset in draft.build.config.inputs
-        for fact, kind in (("rank", _NUMBER), ("host", _TEXT))
+        (fact, asset): kind for asset in draft.build.config.inputs for fact, kind in _FACTS.items()
     }
     rows = (
         {
@@ -134,7 +133,7 @@ def _latents(draft: Draft, asset: str, shapes: Sequence[str]) -> Latents:
         required=draft.build.config.latents[asset].required,
         shapes=[json.loads(shape) for shape in shapes],
         info=part.get("info", {}),
-        empty=part.get("empty"),
+        empty=_first_part(draft, asset, having="empty").get("empty"),
     )
 
 
@@ -144,8 +143,9 @@ def _tokenizer(draft: Draft) -> Tokenizer | None:
     return cast(Tokenizer, {"recipe": draft.build.recipes[TOKENS].identity, **part["info"]})
 
 
-def _first_part(draft: Draft, asset: str) -> Record:
-    return next(filter(None, (shard.parts.get(asset) for shard in draft.shards)), {})
+def _first_part(draft: Draft, asset: str, having: str = "files") -> Record:
+    parts = (shard.parts.get(asset) or {} for shard in draft.shards)
+    return next((part for part in parts if part.get(having)), {})
 
 
 def _meta_type(draft: Draft, name: str) -> MetaType:

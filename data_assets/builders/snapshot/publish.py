@@ -1,5 +1,6 @@
 """The one way by which a draft becomes the latest snapshot."""
 
+from data_assets.builders.freshness import mark_fresh
 from data_assets.builders.snapshot.checks import CHECKS
 from data_assets.builders.snapshot.draft import Draft
 from data_assets.builders.snapshot.manifest import write_manifest
@@ -16,4 +17,7 @@ def require_publishable(draft: Draft) -> None:
 def publish_draft(draft: Draft) -> str:
     """Returns the id of the latest snapshot. Checks again, since Dagster can be told not to."""
     require_publishable(draft)
-    return snapshots.publish(draft.build.store, write_manifest(draft), started=draft.build.started)
+    build, manifest = draft.build, write_manifest(draft)
+    latest = snapshots.publish(build.store, manifest, started=build.started)
+    mark_fresh(build, manifest)
+    return latest

@@ -1,0 +1,114 @@
+"""Leases say who is at work in a store. Builds may overlap, but not with gc or a repair."""
+
+import itertools
+import logging
+import socket
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from data_assets.errors import DataAssetsError
+from data_assets.store import Record, Store
+
+_RENEWAL = 60
+_EXPIRY = 600
+
+
+class BuildUnderWay(DataAssetsError):
+    pass
+
+
+@contextmanager
+def building(store: Store, dataset: str, log: logging.Logger, run: str = "") -> Iterator[None]:
+    # Each side writes its lease before it looks for the other's, so one always sees the other.
+    with _lease(store, {"dataset": dataset, "run": run}):
+        for wait in itertools.count():
+            if all(lease["dataset"] for lease in live_leases(store)):
+                break
+            if not wait:
+                log.info("Waiting for gc or a repair to finish.")
+            time.sleep(1)
+        yield
+
+
+@contextmanager
+def maintaining(store: Store) -> Iterator[None]:
+    """A build may come to need any file: equal bytes are stored once, whatever made them."""
+    with _lease(store, {"dataset": None, "run": ""}):
+        for lease in live_leases(store):
+            if lease["dataset"]:
+                raise BuildUnderWay(
+                    f'Nothing was removed: "{lease["dataset"]}" is being built, on '
+                    f"{lease['host']}. Run this again when that is done."
+                )
+        yield
+
+
+def live_leases(store: Store) -> list[Record]:
+    return [lease for lease in all_leases(store).values() if lease]
+
+
+def all_leases(store: Store) -> dict[str, Record | None]:
+    """By path. A lease whose holder has died is None."""
+    leases: dict[str, Record | None] = {}
+    for path, entry in store.walk("leases").items():
+        if time.time() - entry.modified > _EXPIRY or _died_here(Path(path).name.partition("-")[0]):
+            leases[path] = None
+        elif lease := store.read_json(path):
+            leases[path] = lease
+        else:  # It was renewed under a new name, or released, since the listing.
+            return all_leases(store)
+    return leases
+
+
+@contextmanager
+def _lease(store: Store, content: Record) -> Iterator[None]:
+    name, released = uuid.uuid4().hex, threading.Event()
+    content = content | {"host": socket.gethostname()}
+    paths = [f"leases/{name}-0.json"]
+
+    def renew() -> None:
+        for count in itertools.count(1):
+            if released.wait(_RENEWAL):
+                return
+            with suppress(OSError, DataAssetsError):  # There are nine more tries before it expires.
+                store.create_json(path := f"leases/{name}-{count}.json", content)
+                paths.append(path)
+                # The one before stays, since a listing may miss what appears while it runs.
+                while len(paths) > 2:
+                    store.delete(paths.pop(0))
+
+    try:
+        with FileLock(_lock_path(name)):
+            store.create_json(paths[0], content)
+            (renewer := threading.Thread(target=renew, daemon=True)).start()
+            try:
+                yield
+            finally:
+                released.set()
+                renewer.join()
+                for path in paths:
+                    store.delete(path)
+    finally:
+        _lock_path(name).unlink(missing_ok=True)
+
+
+def _lock_path(name: str) -> Path:
+    return Path(tempfile.gettempdir(), f"data-assets-lease-{name}")
+
+
+def _died_here(name: str) -> bool:
+    """On its own machine, a killed holder is known at once: the kernel has freed its lock."""
+    if not _lock_path(name).exists():
+        return False
+    try:
+        with FileLock(_lock_path(name), blocking=False):
+            return True
+    except (Timeout, PermissionError):
+        return False

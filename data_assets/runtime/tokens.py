@@ -126,7 +126,7 @@ class Tokens(Dataset):
                 pieces = self._pieces(int(firsts[row]), length + 1)
                 joined = np.concatenate([chunk(self._paths[s])[a:b] for s, a, b in pieces])
                 tokens[row, : len(joined)] = joined
-                tokens[row, len(joined) :] = self.eos
+                tokens[row, len(joined) :] = self.eos or 0
                 ends[row] = len(joined) - self._shift
         arrays = {
             "input_ids": tokens[:, :-1].astype(np.int64),

@@ -26,7 +26,8 @@ class Latents(TypedDict):
 class Tokenizer(TypedDict):
     recipe: dict[str, Any]
     dtype: str
-    eos: int
+    eos: int | None
+    """None where imported tokens do not tell."""
     vocab_size: int
 
 

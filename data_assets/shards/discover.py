@@ -12,7 +12,7 @@ from data_assets.errors import DataAssetsError, listing
 from data_assets.shards import sidecar
 from data_assets.shards.formats import FORMATS, suffix_of
 from data_assets.shards.samples import Shard
-from data_assets.storage import Entry, is_remote, storage_for
+from data_assets.storage import Entry, is_remote, stat_all, storage_for
 
 MOST_EXPANSIONS = 1_000_000
 
@@ -20,8 +20,10 @@ MOST_EXPANSIONS = 1_000_000
 def discover(patterns: Sequence[str], root: str) -> list[Shard]:
     """Every shard that a pattern names, once, in order of name. Paths start at `root`."""
     files: dict[str, Entry] = {}
+    texts = {pattern: _expand(pattern, root) for pattern in patterns}
+    named = stat_all(_locate(text, root) for own in texts.values() for text in own)
     for pattern in patterns:
-        found = {text: _match(text, root) for text in _expand(pattern, root)}
+        found = {text: _match(text, root, named) for text in texts[pattern]}
         if not any(found.values()):
             raise DataAssetsError(
                 f'"{pattern}" matches no shard ({", ".join(FORMATS)}); relative paths start at '
@@ -33,8 +35,9 @@ def discover(patterns: Sequence[str], root: str) -> list[Shard]:
                 + listing(missing)
             )
         files |= {entry.url: entry for entries in found.values() for entry in entries}
+    sidecars = stat_all(map(_sidecar, files))
     shards = (
-        Shard(url.removeprefix(root.rstrip("/") + "/"), entry, _sidecar(url))
+        Shard(url.removeprefix(root.rstrip("/") + "/"), entry, sidecars.get(_sidecar(url)))
         for url, entry in files.items()
     )
     return sorted(shards, key=lambda shard: shard.name)
@@ -54,12 +57,14 @@ def _expand(pattern: str, root: str) -> list[str]:
     return texts
 
 
-def _match(text: str, root: str) -> list[Entry]:
+def _match(text: str, root: str, named: dict[str, Entry]) -> list[Entry]:
     """A file, else the shards in a folder, else those that match as a glob."""
     url = _locate(text, root)
     storage = storage_for(url)
-    if entry := storage.stat(url):
-        return [entry]
+    if url in named:
+        return [named[url]]
+    if is_remote(url) and url.endswith(".tar") and not glob.has_magic(text):
+        return []  # A mistyped range must not cost a request for each of its names.
     return _shards_among(storage.walk(url)) or _shards_among(
         storage.glob(_locate(text, glob.escape(root))) if glob.has_magic(text) else []
     )
@@ -80,6 +85,5 @@ def _shards_among(entries: Iterable[Entry]) -> list[Entry]:
     ]
 
 
-def _sidecar(url: str) -> Entry | None:
-    stem = url[: len(url) - len(suffix_of(url) or "")]
-    return storage_for(url).stat(stem + sidecar.SUFFIX)
+def _sidecar(url: str) -> str:
+    return url[: len(url) - len(suffix_of(url) or "")] + sidecar.SUFFIX

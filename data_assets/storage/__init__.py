@@ -1,12 +1,18 @@
 """Files by URL. Shards and stores are both reached through `storage_for`."""
 
+import re
+from collections.abc import Iterable
+from functools import cache
+
 from data_assets.errors import DataAssetsError
 from data_assets.storage.base import Entry, Storage
 from data_assets.storage.local import LocalStorage
+from data_assets.storage.rclone import RcloneStorage
 
-__all__ = ["Entry", "Storage", "is_remote", "storage_for"]
+__all__ = ["Entry", "Storage", "is_remote", "stat_all", "storage_for"]
 
-_LOCAL = LocalStorage()
+_LOCAL, _RCLONE = LocalStorage(), RcloneStorage()
+_S3_SCHEMES = "s3", "boto3", "metaboto3"  # SwissArmyTransformer writes the last two.
 
 
 def is_remote(url: str) -> bool:
@@ -14,6 +20,40 @@ def is_remote(url: str) -> bool:
 
 
 def storage_for(url: str) -> Storage:
-    if is_remote(url):
-        raise DataAssetsError(f"{url} is not a local path. Copy the files to a mounted folder.")
-    return _LOCAL
+    """URLs go into manifests and logs, so one with credentials is refused, and not shown."""
+    if not is_remote(url):
+        return _LOCAL
+    scheme, _, rest = url.partition("://")
+    if scheme in _S3_SCHEMES:
+        if re.match(r"[^/]*[:@]", rest):
+            raise DataAssetsError(
+                f"An {scheme}:// URL must start with a bucket's name. Give the server and the keys "
+                "in S3_ENDPOINT_URL, S3_ACCESS_KEY_ID and S3_SECRET_ACCESS_KEY."
+            )
+        return _s3()
+    if scheme == "rclone":
+        if not re.match(r"[\w.+@ -]+:", rest):
+            raise DataAssetsError(
+                "An rclone URL must be rclone://REMOTE:PATH, with no settings in it. "
+                'Make the remote with "rclone config".'
+            )
+        return _RCLONE
+    raise DataAssetsError(
+        f"{scheme}:// URLs cannot be read. Use a path or an s3:// URL; or, for shards, make an "
+        "rclone remote and use rclone://REMOTE:PATH."
+    )
+
+
+def stat_all(urls: Iterable[str]) -> dict[str, Entry]:
+    """By URL, those of the files that exist. One listing answers for a thousand remote ones."""
+    asked: dict[Storage, list[str]] = {}
+    for url in urls:
+        asked.setdefault(storage_for(url), []).append(url)
+    return {entry.url: entry for storage, own in asked.items() for entry in storage.stat_all(own)}
+
+
+@cache
+def _s3() -> Storage:
+    from data_assets.storage.s3 import S3Storage  # boto3 is slow to import.
+
+    return S3Storage()

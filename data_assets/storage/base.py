@@ -1,8 +1,11 @@
 """What a kind of storage must be able to do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
+
+BLOCK = 1 << 20
+"""The most bytes that `Storage.read` gives at a time."""
 
 
 class Entry(NamedTuple):
@@ -21,6 +24,9 @@ class Storage(Protocol):
     def stat(self, url: str) -> Entry | None:
         """The file at `url`, or None if there is no file."""
 
+    def stat_all(self, urls: Iterable[str]) -> Iterator[Entry]:
+        """Those of the files that exist, in few requests and in no particular order."""
+
     def walk(self, folder: str) -> Iterator[Entry]:
         """Every file below `folder`, in no particular order."""
 
@@ -30,10 +36,14 @@ class Storage(Protocol):
     def open(self, url: str) -> BinaryIO:
         """A seekable reader. Raises FileNotFoundError if there is no file."""
 
+    def read(self, url: str, start: int, stop: int) -> Iterator[bytes]:
+        """A range of a store's file, as far as the file reaches. Nothing more is transferred."""
+
     def create(self, url: str, source: Path) -> bool:
         """Gives `url` the bytes of a scratch file, whole or not at all, unless it exists.
 
-        Of several writers that race, exactly one is told True.
+        Of several writers that race, one wins, and only that one can be told True. It too is told
+        False if the answer was lost and a retry found the file.
         """
 
     def delete(self, url: str) -> None:

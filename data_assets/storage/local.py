@@ -3,11 +3,11 @@
 import glob
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from data_assets.storage.base import Entry
+from data_assets.storage.base import BLOCK, Entry
 
 
 class LocalStorage:
@@ -24,15 +24,24 @@ class LocalStorage:
         version = f"{info.st_size}:{info.st_mtime_ns}:{info.st_ctime_ns}"
         return Entry(url, info.st_size, info.st_ctime, version)
 
+    def stat_all(self, urls: Iterable[str]) -> Iterator[Entry]:
+        return filter(None, map(self.stat, urls))
+
     def walk(self, folder: str) -> Iterator[Entry]:
         for parent, _, names in os.walk(folder, onerror=_raise_unless_absent, followlinks=True):
             yield from filter(None, (self.stat(os.path.join(parent, name)) for name in names))
 
     def glob(self, pattern: str) -> Iterator[Entry]:
-        return filter(None, map(self.stat, glob.iglob(pattern, recursive=True)))
+        return self.stat_all(glob.iglob(pattern, recursive=True))
 
     def open(self, url: str) -> BinaryIO:
         return open(url, "rb")
+
+    def read(self, url: str, start: int, stop: int) -> Iterator[bytes]:
+        with open(url, "rb") as file:
+            file.seek(start)
+            while block := file.read(min(BLOCK, stop - file.tell())):
+                yield block
 
     def create(self, url: str, source: Path) -> bool:
         if os.path.exists(url):

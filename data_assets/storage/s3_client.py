@@ -1,0 +1,129 @@
+"""This process's boto3 client, and its faults as messages that hold no credentials."""
+
+import errno
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from data_assets.errors import DataAssetsError
+
+_VARIABLES = "S3_ENDPOINT_URL", "S3_ACCESS_KEY_ID", "S3_SECRET_ACCESS_KEY"
+_KEYS = "Set S3_ACCESS_KEY_ID and S3_SECRET_ACCESS_KEY, or any of boto3's own credentials"
+_clients: dict[tuple[Any, ...], Any] = {}
+_creating = threading.Lock()
+
+
+def client() -> Any:
+    settings = (attempts(), *(os.environ.get(name) or None for name in _VARIABLES))
+    with _creating:
+        if settings not in _clients:
+            _clients[settings] = _create(*settings)
+        return _clients[settings]
+
+
+def attempts() -> int:
+    """boto3's own 3 are too few for a build of hours that is throttled for seconds."""
+    return int(os.environ.get("AWS_MAX_ATTEMPTS", 8))
+
+
+@contextmanager
+def translated(url: str) -> Iterator[None]:
+    """Raises DataAssetsError for what the user must mend, and OSError for the rest."""
+    try:
+        yield
+    except exceptions.ClientError as error:
+        raise _refusal(url, error.response) from None
+    except exceptions.NoCredentialsError:
+        raise DataAssetsError(f"{url} needs credentials, and there are none. {_KEYS}.") from None
+    except exceptions.ParamValidationError:
+        raise DataAssetsError(f"{url} does not name a bucket. Write s3://BUCKET/PATH.") from None
+    except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+        raise ConnectionError(
+            f"{url} cannot be reached. {_scrubbed(error)}. Check the network and S3_ENDPOINT_URL."
+        ) from None
+    except exceptions.BotoCoreError as error:
+        raise DataAssetsError(f"{url}: {_scrubbed(error)}. Check boto3's settings.") from None
+
+
+class Precondition(DataAssetsError):
+    """The object is not as a conditional request requires."""
+
+
+class Conflict(OSError):
+    """Another write to the object was under way. S3 asks for the whole upload again."""
+
+
+def _refusal(url: str, response: dict[str, Any]) -> Exception:
+    # Only the code is shown, since some servers quote the access key in their message.
+    code, status = response["Error"].get("Code"), response["ResponseMetadata"]["HTTPStatusCode"]
+    if code == "NoSuchBucket":
+        return DataAssetsError(
+            f'{url}: the bucket "{url.split("/")[2]}" does not exist at {_endpoint()}. Create it, '
+            "or correct the URL or S3_ENDPOINT_URL."
+        )
+    if code in ("NoSuchKey", "404"):
+        return FileNotFoundError(errno.ENOENT, "No such object", url)
+    if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
+        return DataAssetsError(
+            f"{url}: {_endpoint()} refused the credentials ({code}). {_KEYS}, for a user who may "
+            "list, read and, in a store, write there."
+        )
+    if status == 412:
+        return Precondition(
+            f"{url} changed while it was being read. Materialize again once it is in place."
+        )
+    if status == 409:
+        return Conflict(f"{url} is being written by another process ({code}). Try again.")
+    if status in (429, 503):
+        return OSError(
+            f"{url}: {_endpoint()} is throttling requests ({code}), also after retries. Try "
+            "later, or raise AWS_MAX_ATTEMPTS."
+        )
+    return OSError(f"{url}: {_endpoint()} answered with status {status} ({code}).")
+
+
+def _create(tries: int, endpoint: str | None, key: str | None, secret: str | None) -> Any:
+    if (key is None) != (secret is None):
+        raise DataAssetsError("Set both S3_ACCESS_KEY_ID and S3_SECRET_ACCESS_KEY, or neither.")
+    retries = {"mode": "standard", "total_max_attempts": tries}
+    try:
+        made = boto3.Session(key, secret).client(
+            "s3", endpoint_url=endpoint, config=Config(retries=retries, max_pool_connections=64)
+        )
+    except ValueError as error:
+        raise DataAssetsError(
+            f"{_scrubbed(error)}. Set S3_ENDPOINT_URL to a URL such as https://HOST:9000."
+        ) from None
+    # Nothing is ever overwritten. boto3's managed uploads take no such argument themselves.
+    for operation in ("PutObject", "CompleteMultipartUpload"):
+        made.meta.events.register(f"provide-client-params.s3.{operation}", _only_if_absent)
+    return made
+
+
+def _only_if_absent(params: dict[str, Any], **_: Any) -> None:
+    params["IfNoneMatch"] = "*"
+
+
+def _endpoint() -> str:
+    return _scrubbed(client().meta.endpoint_url)
+
+
+def _scrubbed(text: object) -> str:
+    return re.sub(r"[^\s/\"]*@", "", str(text)).rstrip(".")
+
+
+def _forget() -> None:
+    """A forked worker must not speak on its parent's connections."""
+    global _creating
+    _creating = threading.Lock()
+    _clients.clear()
+
+
+os.register_at_fork(after_in_child=_forget)

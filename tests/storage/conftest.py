@@ -1,0 +1,3 @@
+from tests.storage.servers import bucket, minio, remote
+
+__all__ = ["bucket", "minio", "remote"]

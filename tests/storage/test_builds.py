@@ -1,0 +1,94 @@
+"""Datasets whose shards or store are remote."""
+
+import json
+
+import pytest
+
+from data_assets.errors import DataAssetsError
+from tests.projects import COLOUR, LENGTH, colour_of, photos, tar_bytes
+from tests.storage.proxy import cut, refuse
+
+DATASET = {"latents": {"colour": COLOUR, "length": LENGTH}, "max_rejected": 0}
+
+
+def put_photos(bucket):
+    bucket.put("data/a.tar", tar_bytes(photos(range(1, 4))))
+    bucket.put("data/b.tar", tar_bytes(photos(range(4, 7))))
+    bucket.put("data/b.meta.jsonl", json.dumps({"key": "0005", "caption": "x" * 50}).encode())
+
+
+def check_photos(workspace):
+    samples = workspace.by_key()
+    assert {key: one["colour"].tolist() for key, one in samples.items()} == {
+        f"{number:04}": colour_of(number) for number in range(1, 7)
+    }
+    assert [one["length", "characters"] for one in samples.values()] == [1, 2, 3, 4, 50, 6]
+
+
+@pytest.mark.parametrize("scheme", ["s3", "boto3", "metaboto3"])
+def test_s3_shards_are_built_with_their_sidecars_despite_faults(workspace, bucket, scheme):
+    put_photos(bucket)
+    workspace.configure(shards=f"{scheme}://{bucket.name}/data/{{a,b}}.tar", **DATASET)
+    faults = [
+        bucket.proxy.inject(cut(), where="a.tar", times=3),
+        bucket.proxy.inject(cut(), where="b.meta.jsonl"),
+        bucket.proxy.inject(refuse(503, "SlowDown"), where="b.tar"),
+    ]
+    workspace.build()
+    check_photos(workspace)
+    assert not any(fault.times for fault in faults)
+
+
+def test_only_an_object_with_other_bytes_is_read_again(workspace, bucket):
+    put_photos(bucket)
+    workspace.configure(shards=f"{bucket.url}/data", **DATASET)
+    workspace.build()
+    put_photos(bucket)
+    bucket.put("data/a.tar", tar_bytes(photos(range(7, 10))))
+    bucket.proxy.requests.clear()
+    assert workspace.build() == {"colour": ["a.tar"], "length": ["a.tar"]}
+    assert not bucket.proxy.seen("GET", f"{bucket.name}/data/b.")
+
+
+def test_an_object_replaced_between_indexing_and_reading_fails_the_build(workspace, bucket):
+    put_photos(bucket)
+    workspace.configure(shards=f"{bucket.url}/data", **DATASET)
+    (build := workspace.freeze()).survey()
+    bucket.put("data/a.tar", tar_bytes(photos(range(7, 10))))
+    with pytest.raises(DataAssetsError, match=r"a\.tar changed after it was indexed"):
+        workspace.compute(build)
+
+
+def test_rclone_shards_are_built_with_their_sidecars(workspace, bucket, remote):
+    put_photos(bucket)
+    workspace.configure(shards=f"{remote}/data/{{a,b}}.tar", **DATASET)
+    fault = bucket.proxy.inject(cut(), where="/data/a.tar")
+    assert workspace.build()
+    check_photos(workspace)
+    assert fault.times == 0
+    assert workspace.build() == {}
+
+
+def test_faults_of_rclone_are_named(workspace, bucket, remote, monkeypatch):
+    workspace.configure(shards="rclone://unknown:data")
+    with pytest.raises(OSError, match=r"rclone://unknown:data: rclone failed: .*config file"):
+        workspace.freeze()
+    workspace.configure(shards=f"{remote}/data")
+    monkeypatch.setenv("RCLONE_CONFIG_LAB_SECRET_ACCESS_KEY", "hunter2")
+    with pytest.raises(OSError, match="SignatureDoesNotMatch") as raised:
+        workspace.freeze()
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_missing_rclone_is_named(workspace, monkeypatch):
+    monkeypatch.setenv("PATH", str(workspace.root))
+    workspace.configure(shards="rclone://lab:data")
+    with pytest.raises(DataAssetsError, match="needs rclone, which is not on PATH"):
+        workspace.freeze()
+
+
+def test_rclone_cannot_hold_a_store(workspace, remote):
+    workspace.shard("a.tar", photos([1]))
+    workspace.configure({"store": f"{remote}/store"})
+    with pytest.raises(DataAssetsError, match="cannot hold a store"):
+        workspace.build()

@@ -1,0 +1,135 @@
+"""WebDataset tars with a member for each tensor, and the metadata in `.json`."""
+
+import io
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import webdataset as wds
+
+from data_assets.builders.config.schema import TOKENS
+from data_assets.builders.exchange.items import Item, batch_key, item_of
+from data_assets.builders.exchange.sources import load_torch
+from data_assets.builders.exchange.stored import StoredSplit
+from data_assets.errors import DataAssetsError
+from data_assets.shards import sidecar
+from data_assets.shards.discover import discover
+from data_assets.shards.formats import format_of, member_reader
+from data_assets.shards.samples import BrokenShard, Member, Sample
+
+TAR_BYTES = 1 << 30
+
+KEY = "__key__"
+"""The field of `.json` that has the key, where the members' names could not."""
+
+# What would end a key early, lead out of the folder when unpacked, or be skipped as not a sample.
+_UNSAFE = re.compile(r"[.\\\x00-\x1f\x7f]|^/|/(?=/|$)|(?:^|(?<=/))_(?=_)|^$")
+
+
+def read(source: str) -> Iterator[Item]:
+    for shard in discover([source], os.getcwd()):
+        try:
+            scan = format_of(shard).scan(shard)
+            if not scan.terminated:
+                raise BrokenShard("has no end-of-archive blocks, so it may be cut. Copy it again.")
+            if shard.sidecar:
+                sidecar.join(scan, shard.sidecar)
+        except BrokenShard as error:
+            raise DataAssetsError(f"{shard.name} {error}") from None
+        for warning in scan.warnings:
+            logging.getLogger(__name__).warning(f"{shard.name} {warning}")
+        with member_reader(shard) as read_member:
+            for sample in scan.samples:
+                yield _item(sample, read_member, shard.name)
+
+
+def write(split: StoredSplit, folder: Path) -> None:
+    if split.manifest["latents"] or split.manifest["tokenizer"]:
+        samples = ((item, _members(item)) for item in split.items())
+    else:
+        samples = (pair for pair in split.originals())
+    folder.mkdir()
+    tars, size, names = 0, TAR_BYTES, set[str]()
+    with ExitStack() as stack:
+        for item, members in samples:
+            name = _UNSAFE.sub(lambda match: f"%{match[0].encode().hex().upper()}", item.key)
+            # Two source shards may share a key. In one tar, they would be read as one sample.
+            if size >= TAR_BYTES or name in names:
+                stack.close()
+                file = stack.enter_context(open(folder / f"shard-{tars:06}.tar", "wb"))
+                tar = stack.enter_context(
+                    wds.TarWriter(file, encoder=False, keep_meta=True, mtime=0)
+                )
+                tars, size, names = tars + 1, 0, set()
+            members = {ext: data for ext, data in members.items() if ext.lower() != "json"}
+            meta = item.meta | ({KEY: item.key} if name != item.key else {})
+            size += tar.write({KEY: name, **members, "json": json.dumps(meta).encode()})
+            names.add(name)
+
+
+def _members(item: Item) -> dict[str, bytes]:
+    arrays: dict[str, Any] = {} if item.tokens is None else {TOKENS: item.tokens}
+    for asset, fields in item.latents.items():
+        arrays |= {".".join(batch_key(asset, name)): tensor for name, tensor in fields.items()}
+    members = {}
+    for name, array in arrays.items():
+        if "/" in name:
+            raise DataAssetsError(f'The field "{name}" cannot name a member. Export as tensordict.')
+        file = io.BytesIO()
+        if array.dtype is torch.bfloat16:  # NumPy has no such type.
+            torch.save(array, file)
+            members[f"{name}.pth"] = file.getvalue()
+        else:
+            np.save(file, np.asarray(array))
+            members[f"{name}.npy"] = file.getvalue()
+    return members
+
+
+def _item(sample: Sample, read_member: Callable[[Member], bytes], shard: str) -> Item:
+    if sample.problem:
+        raise DataAssetsError(f"{shard}: {sample.key}: {sample.problem}. Mend the shard.")
+    meta, tokens = json.loads(sample.meta), None
+    key = str(meta.pop(KEY, sample.key))
+    values: dict[Any, Any] = {"meta": meta}
+    for member in sample.members:
+        if member.extension.lower() == "json":
+            continue
+        where = f"{shard}: {sample.key}.{member.extension}"
+        name, _, kind = member.extension.rpartition(".")
+        value = _decode(read_member(member), kind.lower(), where)
+        if name == TOKENS and isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+            tokens = value.ravel()
+            continue
+        path = tuple((name or (kind if isinstance(value, str) else "latent")).split("."))
+        if path in values:
+            raise DataAssetsError(f"{where} is the sample's second {path[-1]}. Rename it.")
+        values[path] = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+    item = item_of(key, values, shard)
+    item.tokens = tokens
+    return item
+
+
+def _decode(data: bytes, kind: str, where: str) -> Any:
+    if kind in ("pth", "pt"):
+        return load_torch(io.BytesIO(data), where)
+    try:
+        if kind in ("txt", "cls"):
+            return data.decode("utf-8-sig")
+        if kind == "npy":
+            array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+            if array.dtype.kind not in "biuf":
+                raise ValueError(f"it holds {array.dtype}, not numbers")
+            return array.astype(array.dtype.name)
+    except (ValueError, EOFError) as error:
+        raise DataAssetsError(f"{where} cannot be read ({error}). Save it again.") from None
+    raise DataAssetsError(
+        f"{where} is not .npy, .pth, .json, .txt or .cls. Shards of media need no import: name "
+        'them under "shards" in datasets.yaml.'
+    )

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from data_assets.builders.config.launcher import LauncherConfig
 from data_assets.builders.launchers.local import LocalLauncher
+from data_assets.builders.launchers.slurm import SlurmLauncher
 
 
 class Launcher(Protocol):
@@ -24,4 +25,4 @@ class Launcher(Protocol):
 
 
 def launcher_for(config: LauncherConfig, root: str, log: logging.Logger) -> Launcher:
-    return LocalLauncher(config, root, log)
+    return (SlurmLauncher if config.kind == "slurm" else LocalLauncher)(config, root, log)

@@ -1,0 +1,70 @@
+"""What launching needs no cluster for."""
+
+import json
+import logging
+from types import SimpleNamespace
+
+import pytest
+
+from dagster_project.pipes import WholeLines
+from data_assets.builders.config.launcher import LauncherConfig
+from data_assets.builders.launchers import launcher_for
+from data_assets.errors import DataAssetsError
+from tests.projects import wait_for
+
+
+def launcher(**keys):
+    return launcher_for(LauncherConfig(kind="slurm", **keys), ".", logging.getLogger("tests"))
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks"),
+    [
+        ([], 1),
+        (["--gpus-per-node=8"], 8),
+        (["--gpus-per-node=volta:3,kepler:1"], 4),
+        (["--gpus-per-task=a100:2"], 2),
+        (["--gres=gpu"], 1),
+        (["--gres=gpu:a100"], 1),
+        (["--gres=nvme:100,gpu:h100:4"], 4),
+    ],
+)
+def test_auto_is_a_rank_for_each_gpu_that_the_job_asks_for(options, ranks):
+    assert launcher(nodes=3, options=options).ranks(most=100) == 3 * ranks
+    assert launcher(nodes=3, options=options, nproc_per_node=5).ranks(most=100) == 15
+    assert launcher(nodes=3, options=options).ranks(most=2) == 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"nodes": 2}, 'launcher.nodes: needs "kind: slurm"'),
+        ({"options": ["--time=5"]}, 'launcher.options: needs "kind: slurm"'),
+        ({"kind": "slurm", "options": {"time": 5}}, "takes a list of sbatch's flags"),
+        ({"kind": "slurm", "options": ["-p gpu"]}, '"-p gpu" is not one long flag'),
+        ({"kind": "slurm", "options": ["--nodes=2"]}, '--nodes cannot be used here. Set "nodes"'),
+        ({"kind": "slurm", "options": ["--gpus=8"]}, "Use --gpus-per-node"),
+    ],
+)
+def test_a_wrong_launcher_is_refused_with_its_line(workspace, keys, message):
+    workspace.configure({"launcher": keys})
+    with pytest.raises(DataAssetsError, match=rf"line \d+: .*{message}"):
+        workspace.freeze()
+
+
+def test_a_missing_sbatch_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(DataAssetsError, match="needs sbatch, which is not on PATH"):
+        launcher().reserve("store").__enter__()
+
+
+def test_a_message_is_read_only_once_its_line_is_whole(tmp_path):
+    path, messages = tmp_path / "messages", []
+    lines = [json.dumps({"n": n}).encode() + b"\n" for n in range(4)]
+    with WholeLines(path).read_messages(SimpleNamespace(handle_message=messages.append)):
+        path.write_bytes(lines[0] + lines[1][:4])
+        wait_for(lambda: messages)
+        path.write_bytes(lines[0] + lines[1] + bytes(4) + lines[2][4:])
+        wait_for(lambda: messages[1:])
+        path.write_bytes(b"".join(lines)[:-3])  # The rank is killed while it writes.
+    assert messages == [{"n": 0}, {"n": 1}, {"n": 2}]

@@ -51,7 +51,9 @@ class PartWriter:
         for file in self._files.values():
             path, files[path] = self._store.add_file(".safetensors", partial(self._write, file))
             data.append({"path": path, "fields": file.fields})
-        ledger, files[ledger] = self._store.add_table(pa.table(self._ledger, LEDGER))
+        # Naming the files keeps parts from sharing a ledger, and all being lost with it.
+        schema = LEDGER.with_metadata({"files": " ".join(files)})
+        ledger, files[ledger] = self._store.add_table(pa.table(self._ledger, schema))
         return {
             "files": files,
             "ledger": ledger,

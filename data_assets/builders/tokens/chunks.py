@@ -4,25 +4,31 @@ import logging
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from data_assets.builders.build import Build, Indexed
 from data_assets.builders.config.schema import TOKENS
-from data_assets.builders.media.text import decode_text, require_text
+from data_assets.builders.media.text import decode_text, require_document, require_text
 from data_assets.builders.recipes import require_unchanged
-from data_assets.builders.selection import chunk_order, select
+from data_assets.builders.selection import chunk_order, selector
 from data_assets.builders.tokens.tokenizer import DocumentTokenizer
 from data_assets.errors import Rejected
-from data_assets.shards.formats import member_reader
-from data_assets.shards.index import read_index
-from data_assets.shards.samples import Sample
+from data_assets.shards.formats import is_corpus, member_reader
+from data_assets.shards.index import iter_index
+from data_assets.shards.limits import OverLimit
 from data_assets.store import Record
 
-_BATCH_CHARACTERS = 1 << 21
+_BATCH_CHARACTERS, _BATCH_DOCUMENTS = 1 << 20, 4096
 LEDGER = pa.schema({"start": pa.int64(), "stop": pa.int64(), "reason": pa.string()})
+
+
+class _Document(NamedTuple):
+    position: int
+    order: int
+    text: str
 
 
 def tokenize_missing(build: Build, shards: Sequence[Indexed], log: logging.Logger) -> list[Indexed]:
@@ -34,7 +40,8 @@ def tokenize_missing(build: Build, shards: Sequence[Indexed], log: logging.Logge
     require_unchanged(recipe, build.root, build.store)
     reported = time.monotonic()
     for done, indexed in enumerate(missing, 1):
-        build.store.commit(build.address(indexed, TOKENS), _write_chunk(build, indexed, tokenizer))
+        record = _write_chunk(build, indexed, tokenizer)
+        build.store.commit(build.address(indexed, TOKENS), record)
         if time.monotonic() - reported > 5:
             log.info(f"{build.dataset}/{TOKENS}: {done:,} of {len(missing):,} shards")
             reported = time.monotonic()
@@ -43,19 +50,22 @@ def tokenize_missing(build: Build, shards: Sequence[Indexed], log: logging.Logge
 
 def _write_chunk(build: Build, indexed: Indexed, tokenizer: DocumentTokenizer) -> Record:
     began, store, width = time.monotonic(), build.store, tokenizer.dtype.itemsize
-    samples = read_index(store, indexed.index)
-    reasons: list[str | None] = [None] * len(samples)
-    offsets, lengths, starts = np.zeros((3, len(samples)), np.int64)
+    reasons: list[str | None] = [None] * indexed.samples
+    offsets, lengths, starts = np.zeros((3, indexed.samples), np.int64)
+    hashes, unsplit = np.zeros(indexed.samples, np.uint64), np.zeros(indexed.samples, bool)
 
     with store.scratch_file() as scratch, scratch.open("w+b") as spool:
-        for batch in _batches(build, indexed, samples, reasons):
-            for position, ids in zip(batch, tokenizer.encode(list(batch.values())), strict=True):
+        for batch in _batches(build, indexed, reasons):
+            encoded = tokenizer.encode([document.text for document in batch])
+            for (position, place, _), ids in zip(batch, encoded, strict=True):
+                hashes[position], unsplit[position] = max(place, 0), place < 0
                 if ids is None:
                     reasons[position] = "its text is empty: the tokenizer finds no token in it"
                 else:
                     offsets[position], lengths[position] = spool.tell(), len(ids)
                     spool.write(ids.data)
-        order = sorted(np.flatnonzero(lengths), key=lambda p: chunk_order(samples[p], build.config))
+        order = np.lexsort((hashes, unsplit))
+        order = order[lengths[order] > 0]
         starts[order] = np.cumsum(lengths[order]) - lengths[order]
 
         def write(file: BinaryIO) -> None:
@@ -69,7 +79,8 @@ def _write_chunk(build: Build, indexed: Indexed, tokenizer: DocumentTokenizer) -
         chunk, chunk_size = store.add_file(".npy", write)
 
     bounds = [pa.array(column, mask=lengths == 0) for column in (starts, starts + lengths)]
-    ledger, ledger_size = store.add_table(pa.table([*bounds, reasons], schema=LEDGER))
+    schema = LEDGER.with_metadata({"files": chunk})
+    ledger, ledger_size = store.add_table(pa.table([*bounds, reasons], schema=schema))
     return {
         "files": {chunk: chunk_size, ledger: ledger_size},
         "ledger": ledger,
@@ -87,23 +98,32 @@ def _write_chunk(build: Build, indexed: Indexed, tokenizer: DocumentTokenizer) -
     }
 
 
-def _batches(
-    build: Build, indexed: Indexed, samples: Sequence[Sample], reasons: list[str | None]
-) -> Iterator[dict[int, str]]:
-    """Documents by position, a few megabytes at a time. Notes why any cannot be read."""
-    batch: dict[int, str] = {}
+def _batches(build: Build, indexed: Indexed, reasons: list[str | None]) -> Iterator[list[_Document]]:
+    """Documents, about a megabyte at a time. Notes why any cannot be read."""
+    config, verbatim = build.config, is_corpus(indexed.shard)
+    sources_of = selector(config, TOKENS)
+    batch: list[_Document] = []
     size = 0
     with member_reader(indexed.shard) as read:
-        for position, (source,) in select(samples, build.config, TOKENS):
-            try:
-                text = decode_text(read(source.members[0])) if source.members else source.value
-                if not require_text(text).strip():
-                    raise Rejected("is empty")
-            except Rejected as reason:
-                reasons[position] = f"its text {reason}"
-                continue
-            batch[position] = text
-            if (size := size + len(text)) >= _BATCH_CHARACTERS:
+        for position, sample in enumerate(iter_index(build.store, indexed.index)):
+            for source in sources_of(sample):
+                try:
+                    if source.members:
+                        require_document(source.members[0].size, config.limits)
+                        text = decode_text(read(source.members[0]), verbatim=verbatim)
+                    else:
+                        text = require_text(source.value)
+                        require_document(len(text.encode()), config.limits)
+                    if not text.strip():
+                        raise Rejected("is empty")
+                except Rejected as reason:
+                    reasons[position] = f"its text {reason}"
+                    if isinstance(reason, OverLimit):
+                        build.note_limited(indexed, TOKENS)
+                    continue
+                batch.append(_Document(position, chunk_order(sample, config), text))
+                size += len(text)
+            if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_DOCUMENTS:
                 yield batch
-                batch, size = {}, 0
+                batch, size = [], 0
     yield batch

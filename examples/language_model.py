@@ -6,6 +6,7 @@ Kill it at any moment and run it again, on any number of ranks: it goes on from 
 """
 
 import argparse
+import gc
 import os
 from pathlib import Path
 
@@ -56,7 +57,12 @@ def main() -> None:
     if cuda:
         torch.cuda.set_device(device)
     dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo")
+    run(args, device)
+    gc.collect()  # If the DDP model outlives its process group, gloo can hang as it is freed.
+    dist.destroy_process_group()
 
+
+def run(args: argparse.Namespace, device: torch.device) -> None:
     def split(name: str, snapshot: str | None):
         options = {"seq_len": args.seq_len, "documents": True, "snapshot": snapshot}
         return open_tokens(args.store, args.dataset, name, **options)
@@ -114,7 +120,6 @@ def main() -> None:
     report(f"validation: loss {totals[0] / totals[1]:.3f} over {int(totals[1])} tokens")
     if dist.get_rank() == 0:
         torch.save(bare.state_dict(), args.out / "weights.pt")
-    dist.destroy_process_group()
 
 
 def report(line: str) -> None:

@@ -6,6 +6,7 @@ Kill it at any moment and run it again, on any number of ranks: it goes on from 
 """
 
 import argparse
+import gc
 import os
 from pathlib import Path
 
@@ -34,7 +35,12 @@ def main() -> None:
     if cuda:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if cuda else "gloo")
+    run(args, device)
+    gc.collect()  # If the DDP model outlives its process group, gloo can hang as it is freed.
+    dist.destroy_process_group()
 
+
+def run(args: argparse.Namespace, device: torch.device) -> None:
     # The dataset may have been published again since: a resumed run reopens its own snapshot, and
     # a new run takes rank 0's.
     file = args.out / "checkpoint.pt"
@@ -76,7 +82,6 @@ def main() -> None:
             torch.save({name: part.state_dict() for name, part in parts.items()}, partial)
             partial.replace(file)
             print(f"step {loader.step}: loss {loss.item():.3f}", flush=True)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -159,6 +159,8 @@ class _BySource:
     def rows(self, batch: TensorDict, like: torch.Tensor) -> torch.Tensor:
         self._table = self._table.to(like.device)
         rows = self._table[batch["source"]] if len(self._table) > 1 else self._table
+        while rows.ndim > like.ndim:  # Given with a batch axis of its own, as in [1, C, 1, 1].
+            rows = rows.flatten(0, 1)
         return rows.reshape(len(rows), *[1] * (like.ndim - rows.ndim), *rows.shape[1:])
 
 

@@ -166,7 +166,7 @@ class Loader(DataLoader):
         if not isinstance(batch_transforms, Sequence):
             raise DataAssetsError("batch_transforms takes a list, even of one transform.")
         self._transforms = [t._bind(mix) if isinstance(t, BuiltIn) else t for t in batch_transforms]
-        if not all(map(callable, self._transforms)) or not callable(transform or print):
+        if not all(map(callable, self._transforms + ([] if transform is None else [transform]))):
             raise DataAssetsError(
                 "transform= takes a function of a sample. batch_transforms= takes functions of a "
                 "batch, SampleLatents, Normalize and DropConditions."
@@ -286,7 +286,7 @@ class EvalLoader(Loader):
             raise DataAssetsError("Evaluation takes no optimizer steps. Leave out accumulate=.")
         super().__init__(dataset, **options)
         self._schedule = EvalSchedule(self._mix, self._views, self._sizes, whole("seed", seed, 0))
-        self._sampler.length = self._schedule.steps
+        self._sampler.length = self._schedule.steps()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return (batch for _, batch in self._batches(self._schedule.plans()))

@@ -87,8 +87,12 @@ def _lane_table(lanes: int) -> np.ndarray:
     return np.argsort(np.argsort([int(f"{turn:032b}"[::-1], 2) for turn in range(lanes)]))
 
 
-def in_order(bucket: Bucket, positions: np.ndarray) -> np.ndarray:
-    """The ids at these positions of the bucket as it is stored."""
-    ends = np.cumsum(bucket.counts)
-    run = ends.searchsorted(positions, "right")
-    return bucket.starts[run] + bucket.counts[run] - ends[run] + positions
+class Stored:
+    """The order of a bucket that is not shuffled."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self.size, self._ends = bucket.size, np.cumsum(bucket.counts)
+        self._shifts = bucket.starts + bucket.counts - self._ends
+
+    def ids(self, positions: np.ndarray) -> np.ndarray:
+        return self._shifts[self._ends.searchsorted(positions, "right")] + positions

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from data_assets.runtime.batches import Layout, show
 from data_assets.runtime.dataset import Bucket
 from data_assets.runtime.hashing import key_of, scramble
 from data_assets.runtime.mixes import Mix
-from data_assets.runtime.order import Shuffle, by_lane, in_order, lane_of
+from data_assets.runtime.order import Shuffle, Stored, by_lane, lane_of
 from data_assets.runtime.ranks import Sizes
 from data_assets.runtime.turns import Turns
 from data_assets.runtime.views import Views
@@ -244,27 +243,31 @@ class EvalSchedule:
     def __init__(self, mix: Mix, views: Views | None, sizes: Sizes, seed: int) -> None:
         self._views, self._sizes, self._seed = views, sizes, seed
         self._keys = [key_of("evaluation", seed, name) for name in mix.sources]
-        self._buckets = _buckets(mix, views, True)
+        self._orders = [
+            (source, Stored(bucket))
+            for source, buckets in enumerate(_buckets(mix, views, True))
+            for bucket in buckets
+        ]
 
-    @cached_property
     def steps(self) -> int:
-        return sum(1 for _ in self._cuts())
+        if self._views:
+            return sum(1 for _ in self._cuts())
+        return sum(-(-order.size // self._sizes.global_batch(0)) for _, order in self._orders)
 
     def plans(self) -> Iterator[Plan]:
-        for step, (source, bucket, size, start, views) in enumerate(self._cuts()):
+        for step, (source, order, start, views) in enumerate(self._cuts()):
             share = self._sizes.share(self._sizes.global_batch(views))
             positions = np.arange(start + share.start, start + share.stop)
             # Padding repeats a real sample, since zeros can make a model return NaN.
-            ids = in_order(bucket, np.minimum(positions, size - 1))
+            ids = order.ids(np.minimum(positions, order.size - 1))
             seeds = scramble(self._keys[source], ids)
-            yield Plan(step, np.full(len(ids), source), ids, seeds, views, positions < size)
+            yield Plan(step, np.full(len(ids), source), ids, seeds, views, positions < order.size)
 
-    def _cuts(self) -> Iterator[tuple[int, Bucket, int, int, int]]:
+    def _cuts(self) -> Iterator[tuple[int, Stored, int, int]]:
         step = 0
-        for source, buckets in enumerate(self._buckets):
-            for bucket in buckets:
-                start, size = 0, bucket.size
-                while start < size:
-                    views = self._views.count(source, self._seed, step) if self._views else 0
-                    yield source, bucket, size, start, views
-                    start, step = start + self._sizes.global_batch(views), step + 1
+        for source, order in self._orders:
+            start = 0
+            while start < order.size:
+                views = self._views.count(source, self._seed, step) if self._views else 0
+                yield source, order, start, views
+                start, step = start + self._sizes.global_batch(views), step + 1

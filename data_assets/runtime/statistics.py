@@ -4,7 +4,7 @@ import numpy as np
 
 from data_assets.errors import DataAssetsError
 from data_assets.runtime.dataset import Dataset
-from data_assets.runtime.order import in_order
+from data_assets.runtime.order import Stored
 
 
 def channel_moments(
@@ -14,7 +14,7 @@ def channel_moments(
     count, total, squares = 0, np.float64(0), np.float64(0)
     for bucket in dataset._buckets():
         share = min(bucket.size, -(-samples * bucket.size // len(dataset)))
-        ids = in_order(bucket, np.arange(share) * bucket.size // share)
+        ids = Stored(bucket).ids(np.arange(share) * bucket.size // share)
         unread = [key for key, field in bucket.layout.items() if key[0] != asset and field.shape]
         for start in range(0, share, 32):
             some = ids[start : start + 32]

@@ -45,19 +45,20 @@ class Views:
                 'The scenes of a batch share a view count. Give one range, or use per="batch".'
             )
         self._assets = {asset for dataset in mix._datasets for asset in dataset._view_assets()}
-        named = [as_key(name) for name in ([per_view] if isinstance(per_view, str) else per_view)]
+        named = [per_view] if isinstance(per_view, str) else per_view
+        named = [show(as_key(name)) for name in named]
         sources = range(len(mix.sources))
         fields = {key: f for s in sources for b in mix._buckets(s) for key, f in b.layout.items()}
         for name in named:
-            if not any(key[: len(name)] == name for key in fields):
+            if not any(_names(name, key) for key in fields):
                 raise DataAssetsError(
-                    f"per_view names {name}, which is not a field. Name an asset, or a field as a "
-                    f"tuple. {choices(show(name), map(show, fields))}"
+                    f'per_view names "{name}", which is no asset or field. '
+                    + choices(name, map(show, fields))
                 )
         self._keys = {
             key
             for key in fields
-            if self._made_of_views(key) or any(key[: len(name)] == name for name in named)
+            if self._made_of_views(key) or any(_names(name, key) for name in named)
         }
         self._lists = {key for key in self._keys if fields[key].dtype == "json"}
         self._keys -= self._lists
@@ -176,6 +177,10 @@ class Views:
             )
         starts, available = np.concatenate(runs, axis=1)
         return np.sort(starts), available[np.argsort(starts)]
+
+
+def _names(name: str, key: Key) -> bool:
+    return f"{show(key)}.".startswith(f"{name}.")
 
 
 def _counts(given: ViewRange) -> range:

@@ -83,7 +83,7 @@ def start(command):
 
 def finish(process):
     try:
-        output, _ = process.communicate(timeout=600)
+        output, _ = process.communicate(timeout=240)
     finally:
         process.terminate()
     assert process.returncode == 0, output

@@ -101,6 +101,9 @@ def test_each_source_of_a_mix_is_scaled_by_its_own_vae(photos, stored):
     assert batch["image", "std"][:, 0, 0, 0].tolist() == [[0.75, 3][s] for s in batch["source"]]
     (batch,), _ = train(both, 1, batch_size=8, batch_transforms=[Normalize("image", by=(0, 4))])
     assert batch["image", "std"].unique().tolist() == [6]
+    given = Normalize("image", by=(0, torch.tensor([2.0, 4.0]).view(1, 2, 1, 1)))
+    (batch,), _ = train(both, 1, batch_size=8, batch_transforms=[given])
+    assert batch["image", "std"][:, :, 0, 0].tolist() == [[3, 6]] * 8
 
 
 def test_views_are_normalized_along_their_channels(tmp_path):

@@ -12,7 +12,7 @@ from tests.runtime.stores import Sample, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fewer samples than")
 
-PER_VIEW = ["cameras", ("meta", "names")]
+PER_VIEW = ["cameras", "meta.names"]
 
 
 def scene(number, views, size=2):

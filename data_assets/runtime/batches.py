@@ -111,9 +111,13 @@ def interleave(pieces: Sequence[Columns], slots: Sequence[np.ndarray]) -> Column
     """One batch, in which the rows of each piece lie at its slots."""
     back = np.argsort(np.concatenate(slots))
     columns: Columns = {}
-    for key, first in pieces[0].items():
+    for key, first in {key: column for piece in pieces for key, column in piece.items()}.items():
         if isinstance(first, list):
-            values = [value for piece in pieces for value in piece[key]]
+            # Undecoded samples have only the members that their shards gave them.
+            pairs = zip(pieces, slots, strict=True)
+            values = [
+                value for piece, rows in pairs for value in piece.get(key, [None] * len(rows))
+            ]
             columns[key] = [values[row] for row in back]
         else:
             columns[key] = first.new_empty((len(back), *first.shape[1:]))

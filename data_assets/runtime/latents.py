@@ -30,7 +30,13 @@ def open_latents(
     snapshot: str | None = None,
 ) -> "Latents":
     """One split of a dataset's latest snapshot, or of the given one."""
-    return Latents(Split(store, dataset, split, snapshot))
+    opened = Split(store, dataset, split, snapshot)
+    if not opened.manifest["latents"]:
+        raise DataAssetsError(
+            f'"{dataset}" has no latents. Open it with open_tokens or open_samples, '
+            'or add "latents" to it in datasets.yaml and materialize.'
+        )
+    return Latents(opened)
 
 
 class _Group(NamedTuple):
@@ -48,11 +54,6 @@ class Latents(Dataset):
         super().__init__(split)
         manifest = split.manifest
         self._assets = manifest["latents"]
-        if not self._assets:
-            raise DataAssetsError(
-                f'"{manifest["dataset"]}" has no latents. Open it with open_tokens, '
-                'or add "latents" to it in datasets.yaml and materialize.'
-            )
         self._meta = {name: _META_DTYPES[kind] for name, kind in manifest["meta"].items()}
         groups = split.table("groups")
         self._files = {asset: groups[f"file.{asset}"] for asset in self._assets}

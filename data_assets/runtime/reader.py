@@ -45,7 +45,8 @@ class Reader(torch.utils.data.Dataset):
         if self._views:
             columns = self._views.read(source, ids, plan.seeds[rows], plan.views)
         else:
-            columns = self._mix._read(source, ids, {})
+            with making_batch(plan.step, plan.seeds[rows]):  # For a source's own transform.
+                columns = self._mix._read(source, ids, {})
         if plan.valid is not None:
             self._mix._datasets[source]._mask(columns, ~plan.valid[rows])
         return columns

@@ -16,6 +16,7 @@ from data_assets.builders.latents.encode import encode_empty, encode_shard
 from data_assets.builders.latents.encoder import Encoder
 from data_assets.builders.latents.job import JOB_FILE, Job, error_file
 from data_assets.builders.launchers.lifeline import hold_lifeline
+from data_assets.builders.launchers.torchrun import own_rank
 from data_assets.builders.previews.reconstructions import add_reconstructions
 from data_assets.builders.recipes import require_unchanged
 from data_assets.errors import DataAssetsError, counted, explain
@@ -27,7 +28,7 @@ def main(folder: Path) -> int:
     hold_lifeline()
     # The launcher shows torchrun's stdout, and holds back its stderr with its long tracebacks.
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
-    rank = int(os.environ["RANK"])
+    rank = own_rank()
     job = Job.model_validate_json((folder / JOB_FILE).read_bytes())
     with _logging(job, rank):
         try:

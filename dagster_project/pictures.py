@@ -19,8 +19,6 @@ def of_draft(draft: Draft) -> dict[str, Any]:
     sheet = contact_sheet(build, [shard.indexed for shard in draft.shards])
     if sheet["image"]:
         metadata["contact sheet"] = _picture("jpeg", base64.b64decode(sheet["image"]))
-    if sheet["samples"]:
-        metadata["some samples"] = table(sheet["samples"], most=len(sheet["samples"]))
     for asset in build.config.latents:
         metadata |= _reconstructions(build.store, asset, [s.parts[asset] for s in draft.shards])
         if counts := histograms.shape_counts(draft, asset):
@@ -29,6 +27,8 @@ def of_draft(draft: Draft) -> dict[str, Any]:
         most = histograms.MOST_SHARDS
         scope = f" (in {most} of the shards)" if len(draft.shards) > most else ""
         metadata[f"documents by tokens{scope}"] = _picture("png", bars(counts))
+    if sheet["samples"]:
+        metadata["some samples"] = table(sheet["samples"], most=len(sheet["samples"]))
     return metadata
 
 

@@ -72,9 +72,10 @@ def splits(draft: Draft) -> dict[str, Any]:
     metadata: dict[str, Any] = {f"{split} samples": n for split, n in draft.samples.items()}
     metadata |= {f"{split} tokens": n for split, n in draft.tokens.items()}
     metadata |= {name: draft.total(name) for name in ("rejected", "filtered")}
+    metadata |= pictures.of_draft(draft)
     if metadata["rejected"]:
         metadata["rejected samples (the first 100)"] = table(draft.rejected(), most=100)
-    return metadata | pictures.of_draft(draft)
+    return metadata
 
 
 def snapshot(context: dg.AssetExecutionContext, build: Build, latest: str) -> dg.MaterializeResult:
@@ -114,7 +115,7 @@ def _by_partition(
         groups[str(build.partition_of(row["shard"]))].append(row)
     for key in context.partition_keys:
         metadata: dict[str, Any] = {
-            "shards": len(groups[key]),
+            "shards in this partition": len(groups[key]),
             "dagster/partition_row_count": sum(row["samples"] for row in groups[key]),
         }
         if groups[key]:

@@ -28,10 +28,17 @@ def materialize(project: Project, datasets: Sequence[str] = ()) -> None:
                 tags=all_partitions(config),
                 raise_on_error=False,
             )
+            if any(map(_is_interruption, result.all_events)):
+                raise KeyboardInterrupt
             if not result.success:
                 failures += list(_causes(name, result)) or [f'The run of "{name}" failed.']
     if failures:
         raise DataAssetsError("\n".join(dict.fromkeys(failures)))
+
+
+def _is_interruption(event: dg.DagsterEvent) -> bool:
+    error = getattr(event.event_specific_data, "error", None)
+    return error is not None and error.cls_name == "DagsterExecutionInterruptedError"
 
 
 def _causes(dataset: str, result: dg.ExecuteInProcessResult) -> Iterator[str]:

@@ -116,9 +116,9 @@ class Workspace:
     def compute(self, build):
         """Makes the missing parts as one rank would. Returns the shards made, by asset."""
         shards, made = build.survey().indexed, {}
-        for name, latent in build.config.latents.items():
+        for name in build.config.latents:
             if missing := build.missing(shards, name):
-                sys.modules.pop(latent.encoder.partition(":")[0], None)
+                self._forget_modules()
                 work(
                     Job(build=build, asset=name, shares=[missing], pipes=[]), 0, torch.device("cpu")
                 )
@@ -126,6 +126,11 @@ class Workspace:
         if build.config.tokens and (missing := tokenize_missing(build, shards, LOG)):
             made["tokens"] = missing
         return {asset: [Path(one.shard.name).name for one in some] for asset, some in made.items()}
+
+    def _forget_modules(self):
+        """A real rank is a new process, which has not imported any test's encoders."""
+        for path in self.root.glob("*.py"):
+            sys.modules.pop(path.stem, None)
 
     def build(self, dataset="d"):
         """Computes and publishes, without the seconds that Dagster and torchrun take to start."""

@@ -80,17 +80,17 @@ def _train_vae(folder: Path) -> None:
     print("Training a tiny VAE on the photos", flush=True)
     torch.manual_seed(0)
     vae = AutoencoderKL(
-        down_block_types=("DownEncoderBlock2D",) * 3,
-        up_block_types=("UpDecoderBlock2D",) * 3,
-        block_out_channels=(8, 16, 16),
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        block_out_channels=(16, 16),
         norm_num_groups=1,
         mid_block_add_attention=False,
     )
     pixels = np.stack([tile["jpg"].resize((32, 32)) for tile in _tiles()])
     images = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1
-    optimizer = torch.optim.Adam(vae.parameters(), 4e-3)
-    for _ in range(150):
-        batch = images[torch.randint(len(images), (8,))]
+    optimizer = torch.optim.Adam(vae.parameters(), 3e-3)
+    for _ in range(200):
+        batch = images[torch.randint(len(images), (4,))]
         posterior = vae.encode(batch).latent_dist
         error = (vae.decode(posterior.sample()).sample - batch).square().mean()
         (error + 1e-6 * posterior.kl().mean()).backward()

@@ -154,7 +154,7 @@ class _Writer:
             root="",
             store_root=self.store.root,
             config=config,
-            launcher=LauncherConfig(),
+            launcher=LauncherConfig.model_validate({}),
             shards=[],
             recipes=dict.fromkeys(self.assets, recipe),
             started=started,
@@ -188,7 +188,8 @@ class _Writer:
             return writer.finish()
 
     def _chunk(self, items: Sequence[Item]) -> Record:
-        documents, ledger, length = [], [], 0
+        ledger: list[dict[str, int]] = []
+        documents, length = [], 0
         for item in items:
             if (tokens := item.tokens) is None:
                 ledger.append({})
@@ -219,4 +220,4 @@ def _sample(item: Item) -> Sample:
         for _, tensor in sorted(fields.items()):
             content.update(bytes_of(tensor))
     meta = item.meta | {_SPLIT: item.split, _CONTENT: content.hexdigest()}
-    return Sample(item.key, meta=json.dumps(meta))
+    return Sample(item.key.encode(errors="backslashreplace").decode(), meta=json.dumps(meta))

@@ -93,6 +93,7 @@ class StoredSplit:
             if by_token:
                 rows.sort(key=lambda row: (row["token_start"], row["token_stop"]))
             yield shard, rows
+            self._open.cache_clear()
             self._progress(done := done + len(rows))
 
     def _meta(self, row: Row) -> dict[str, Any]:

@@ -86,7 +86,8 @@ def _documents(
     root: Path, files: Sequence[Path], eos: int | None
 ) -> Iterator[tuple[str, np.ndarray]]:
     """A document's key is the file and the offset at which it starts. It may end in a later one."""
-    key, pieces, held = "", [], 0
+    pieces: list[np.ndarray] = []
+    key, held = "", 0
     for file in files:
         name, tokens = file.relative_to(root.parent if file == root else root), _open(file)
         for offset in range(0, len(tokens), BLOCK):

@@ -79,7 +79,7 @@ def _entries(file: Path) -> Iterator[tuple[str, Any]]:
         return ((_key(key, file), value) for key, value in content.items())
     ids = content.pop("id")
     for name, column in content.items():
-        is_column = isinstance(column, list | tuple) or getattr(column, "ndim", 0)
+        is_column = isinstance(column, list | tuple) or getattr(column, "ndim", 0) > 0
         if not is_column or len(column) != len(ids):
             raise DataAssetsError(
                 f'{file} has {len(ids):,} ids, but its "{name}" does not have a row for each. '

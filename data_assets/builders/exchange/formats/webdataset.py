@@ -22,7 +22,7 @@ from data_assets.errors import DataAssetsError
 from data_assets.shards import sidecar
 from data_assets.shards.discover import discover
 from data_assets.shards.formats import format_of, member_reader
-from data_assets.shards.samples import BrokenShard, Member, Sample
+from data_assets.shards.samples import BrokenShard, Member, Sample, Wanted
 
 TAR_BYTES = 1 << 30
 
@@ -36,17 +36,18 @@ _UNSAFE = re.compile(r"[.\\\x00-\x1f\x7f]|^/|/(?=/|$)|(?:^|(?<=/))_(?=_)|^$")
 def read(source: str) -> Iterator[Item]:
     for shard in discover([source], os.getcwd()):
         try:
-            scan = format_of(shard).scan(shard)
+            scan = format_of(shard).scan(shard, Wanted())
+            if shard.sidecar:
+                sidecar.join(scan, shard.sidecar, Wanted().limits)
+            samples = list(scan.samples)
             if not scan.terminated:
                 raise BrokenShard("has no end-of-archive blocks, so it may be cut. Copy it again.")
-            if shard.sidecar:
-                sidecar.join(scan, shard.sidecar)
         except BrokenShard as error:
             raise DataAssetsError(f"{shard.name} {error}") from None
         for warning in scan.warnings:
             logging.getLogger(__name__).warning(f"{shard.name} {warning}")
         with member_reader(shard) as read_member:
-            for sample in scan.samples:
+            for sample in samples:
                 yield _item(sample, read_member, shard.name)
 
 

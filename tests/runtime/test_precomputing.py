@@ -1,0 +1,182 @@
+import itertools
+import weakref
+from argparse import Namespace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from data_assets.runtime import DataAssetsError, batch_by_shape, precompute
+
+EVENTS = []
+SAMPLES = [{"caption": "x" * n, "pixels": torch.full((2 + n % 2,), float(n))} for n in range(5)]
+
+
+class Model(torch.nn.Linear):
+    def __init__(self, name, scale=1):
+        super().__init__(1, 1)
+        self.name, self.scale, self.cycle = name, scale, [self]
+        EVENTS.append(f"load {name}")
+        weakref.finalize(self, EVENTS.append, f"free {name}")
+
+    def forward(self, sample, generator):
+        if sample["caption"] == "fails":
+            raise RuntimeError("out of memory")
+        if self.name == "text":
+            return {"length": np.int64(len(sample["caption"])), "weight": self.weight[0] * 0}
+        noise = torch.cat([torch.rand(1, generator=generator), torch.rand(1)])
+        return {"latent": sample["pixels"] * self.scale, "noise": noise}
+
+
+ENCODERS = {"text": partial(Model, "text"), "video": partial(Model, "video")}
+
+
+def run(samples=SAMPLES, encoders=ENCODERS, count=None, **options):
+    """The items as plain values, and how many models were loaded for them."""
+    EVENTS.clear()
+    items = [
+        (item["text"]["length"], item["video"]["latent"].tolist(), item["video"]["noise"].tolist())
+        for item in itertools.islice(precompute(samples, encoders, **options), count)
+    ]
+    return items, sum(event.startswith("load") for event in EVENTS)
+
+
+def test_each_window_loads_and_frees_one_encoder_after_the_other():
+    items, _ = run(iter(SAMPLES), window=2)
+    assert [item[:2] for item in items] == [(n, [n] * (2 + n % 2)) for n in range(5)]
+    assert EVENTS == ["load text", "free text", "load video", "free video"] * 3
+
+
+def test_no_more_than_a_window_is_taken_from_an_endless_stream():
+    numbers = itertools.count()
+    run((SAMPLES[n % 5] for n in numbers), window=3, count=4)
+    assert next(numbers) == 6
+
+
+def test_draws_depend_on_the_seed_and_the_position_and_leave_the_trainers_alone():
+    state = torch.get_rng_state()
+    items, _ = run(window=2)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert run(window=5)[0] == items != run(seed=1)[0]
+    assert len({draw for item in items for draw in item[2]}) == 10
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_once_cycles_over_the_first_window_whatever_the_trainer_does_to_it(tmp_path, on_disk):
+    EVENTS.clear()
+    items = precompute(
+        SAMPLES, ENCODERS, window=3, once=True, directory=tmp_path if on_disk else None
+    )
+    seen = []
+    for item in itertools.islice(items, 7):
+        assert torch.is_grad_enabled() and not item["text"]["weight"].requires_grad
+        seen.append(item["video"]["latent"].add_(10)[0].item())
+    assert seen == [10, 11, 12, 10, 11, 12, 10] and len(EVENTS) == 4
+
+
+def test_a_later_run_reuses_the_directory_and_loads_nothing(tmp_path, caplog):
+    items, loads = run(window=3, directory=tmp_path)
+    assert (items, loads) == run(window=3)
+    assert run(window=3, directory=tmp_path) == (items, 0) and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"samples": [SAMPLES[0] | {"pixels": torch.ones(2)}, *SAMPLES[1:]]}, "the samples"),
+        ({"samples": SAMPLES[::-1]}, "the samples"),
+        ({"encoders": ENCODERS | {"video": partial(Model, "video", 2)}}, 'the encoder "video"'),
+        ({"seed": 1}, "seed="),
+        ({"recipe": {"size": 512}}, "recipe="),
+    ],
+)
+def test_results_of_other_samples_or_another_recipe_are_not_reused(
+    tmp_path, caplog, change, reason
+):
+    run(directory=tmp_path)
+    assert run(directory=tmp_path, **change) == run(**change)
+    assert f"again: {reason} changed" in caplog.text
+
+
+def test_damaged_and_unfinished_results_are_not_reused(tmp_path, caplog):
+    expected = run(directory=tmp_path)
+    file = next(tmp_path.glob("rank-0/window-0/*.pt"))
+    for damage, reason in [(partial(file.write_bytes, b""), "checksum"), (file.unlink, "missing")]:
+        damage()
+        assert run(directory=tmp_path) == expected and reason in caplog.text
+    failing = [*SAMPLES[:2], {"caption": "fails"}]
+    with pytest.raises(RuntimeError, match="out of memory"):
+        run(failing, directory=tmp_path / "other")
+    assert run(directory=tmp_path / "other")[0] == expected[0] and "incomplete" in caplog.text
+
+
+def helper(settings):
+    return settings.size
+
+
+def loads(directory, load, samples=(0,)):
+    EVENTS.clear()
+    list(precompute(samples, {"x": load}, directory=directory))
+    return len(EVENTS)
+
+
+def test_the_recipe_is_the_loaders_code_and_the_settings_and_weights_that_it_names(tmp_path):
+    settings = Namespace(size=1, rate=1, weights=tmp_path / "vae.safetensors")
+    settings.weights.write_bytes(b"one")
+
+    def load():
+        EVENTS.append(settings.weights)
+        return lambda sample, generator: helper(settings)
+
+    def edited():
+        EVENTS.append(settings.weights)
+        return lambda sample, generator: helper(settings) + 1
+
+    assert [loads(tmp_path, load), loads(tmp_path, load)] == [1, 0]
+    settings.rate = 2
+    assert loads(tmp_path, load) == 0
+    settings.size = 2
+    assert loads(tmp_path, load) == 1
+    settings.weights.write_bytes(b"other")
+    assert [loads(tmp_path, load), loads(tmp_path, edited)] == [1, 1]
+
+
+def test_samples_are_compared_by_the_content_of_their_files_and_images(tmp_path):
+    def load():
+        EVENTS.append("load")
+        return lambda sample, generator: 0
+
+    clip = tmp_path / "clip.mp4"
+    for content, colour, expected in [(b"a", 0, 1), (b"a", 0, 0), (b"b", 0, 1), (b"b", 1, 1)]:
+        clip.write_bytes(content)
+        assert loads(tmp_path, load, [(str(clip), Image.new("L", (2, 2), colour))]) == expected
+    with pytest.raises(DataAssetsError, match="object cannot be"):
+        loads(tmp_path, load, [object()])
+
+
+@pytest.mark.parametrize(
+    ("samples", "encoders", "cause"),
+    [
+        ([], ENCODERS, "no samples"),
+        (SAMPLES, [Model], "by name"),
+        (SAMPLES, {"x": lambda: None}, "gave a NoneType"),
+        (SAMPLES, {"x": lambda: lambda sample, generator: generator}, "returned a Generator"),
+    ],
+)
+def test_a_wrong_call_names_its_cause(samples, encoders, cause):
+    with pytest.raises(DataAssetsError, match=cause):
+        next(precompute(samples, encoders, once=True))
+
+
+def test_batches_have_one_shape_and_no_remainder_is_lost():
+    batches = list(batch_by_shape(precompute(SAMPLES, ENCODERS, window=2), 2))
+    assert [batch["text", "length"].tolist() for batch in batches] == [[0, 2], [1, 3], [4]]
+    assert batches[1]["video", "latent"].tolist() == [[1, 1, 1], [3, 3, 3]]
+
+
+def test_dtypes_are_never_mixed_and_text_rides_along():
+    items = [{"x": torch.ones(1, dtype=d), "t": str(d)} for d in (torch.int8, torch.bfloat16) * 2]
+    for batch in batch_by_shape(items, 2):
+        assert list(batch["t"]) == [str(batch["x"].dtype)] * 2

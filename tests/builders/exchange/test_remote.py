@@ -2,6 +2,8 @@
 
 import gzip
 
+import numpy as np
+
 from data_assets.runtime import open_samples, stream_shards
 from data_assets.store import Store
 from tests.builders.exchange.caches import bits, noise
@@ -40,3 +42,11 @@ def test_raw_samples_are_read_from_shards_on_s3(bucket, workspace):
     workspace.build()
     dataset = open_samples(workspace.store, "d")
     assert [dataset[i]["txt"] for i in (1, 0)] == [b"two", b"one"]
+
+
+def test_imported_tokens_of_any_dtype_are_trained_on_from_s3(desk, bucket):
+    np.save(desk.source / "0.npy", tokens := np.arange(90, dtype=np.int32) % 9)
+    desk.store = Store(f"{bucket.url}/store")
+    desk.take("npy-chunks", eos=8)
+    dataset = desk.tokens(seq_len=7, cache=desk.root / "cache")
+    assert [token for row in dataset for token in row["input_ids"].tolist()] == list(tokens[:84])

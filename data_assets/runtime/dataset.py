@@ -13,6 +13,8 @@ from tensordict import TensorDict
 from data_assets.errors import DataAssetsError
 from data_assets.runtime.arguments import whole
 from data_assets.runtime.batches import Columns, Key, Layout, to_sample
+from data_assets.runtime.cache.items import Use
+from data_assets.runtime.cache.node import Cache
 from data_assets.runtime.split import Split
 from data_assets.store import digest
 
@@ -23,6 +25,8 @@ class Bucket(NamedTuple):
     layout: Layout
     starts: np.ndarray
     counts: np.ndarray
+    shards: np.ndarray | None = None
+    """The shard of each run, if the dataset has other buckets, which share its files."""
 
     @property
     def size(self) -> int:
@@ -93,6 +97,10 @@ class Dataset(torch.utils.data.Dataset, ABC):
     @abstractmethod
     def _read(self, ids: np.ndarray, picks: Picks) -> Columns:
         """Samples of one bucket, or of buckets that differ only in the axes that are picked."""
+
+    def _uses(self, cache: Cache, ids: np.ndarray) -> Iterable[Use]:
+        """What `_read` will ask of the cache. It runs in another thread, and reads no file."""
+        return ()
 
     def _view_assets(self) -> list[str]:
         """The assets whose first axis counts a scene's views."""

@@ -1,18 +1,16 @@
 """The one door to a store's data files, and the caches that keep memory bounded behind it."""
 
-import ctypes
-import io
-import mmap
-import os
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from data_assets.store import Store, tensors
+from data_assets.runtime.cache.items import Item
+from data_assets.runtime.cache.node import Cache
+from data_assets.runtime.maps import arrays_of, map_descriptor
+from data_assets.store import Store
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -48,70 +46,36 @@ class Recent(Generic[K, V]):
 
 
 # One bound for the whole process, however many datasets are open. Mapped bytes cost page tables.
-_MAPS: Recent[tuple[str, str], Any] = Recent(items=1024, size=64 << 30)
+_MAPS: Recent[tuple[str, Any], Any] = Recent(items=1024, size=64 << 30)
 
 
 class Files:
     """Reads data files by their paths in the store. Arrays are read-only views of a map."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, cache: Cache | None = None) -> None:
+        self._store, self.cache = store, cache
 
     def table(self, path: str, columns: Sequence[str] | None = None) -> pa.Table:
-        return self._store.read_table(path, columns)
+        if self.cache is None:
+            return self._store.read_table(path, columns)
+        # No threads: loader workers are forked, and Arrow's pool does not survive that.
+        data = pa.BufferReader(self.cache.get(path).tobytes())
+        return pq.ParquetFile(data).read(columns, use_threads=False)
 
-    def latents(self, path: str) -> dict[str, np.ndarray]:
-        return _MAPS.get((self._store.root, path), self._map)
+    def arrays(self, file: str | Item) -> Any:
+        """A chunk's tokens, or a latent file's fields. Only a cache gives less than a file."""
+        if self.cache is None:
+            return _MAPS.get((self._store.root, file), self._map)
+        return self.cache.get(file)
 
-    def chunk(self, path: str) -> np.ndarray:
-        return _MAPS.get((self._store.root, path), self._map)
-
-    def _map(self, key: tuple[str, str]) -> tuple[Any, int]:
+    def _map(self, key: tuple[str, Any]) -> tuple[Any, int]:
         _, path = key
         try:
-            data = _map_file(self._store.url(path))
+            with open(url := self._store.url(path), "rb", buffering=0) as file:
+                data = map_descriptor(file.fileno(), url)
         except FileNotFoundError:
             raise self._store.damaged(path, "is missing") from None
         try:
-            return (_npy(data) if path.endswith(".npy") else tensors.arrays(data)), len(data)
+            return arrays_of(path, data), len(data)
         except (ValueError, TypeError, KeyError):
             raise self._store.damaged(path, "is cut short or overwritten") from None
-
-
-def _npy(data: np.ndarray) -> np.ndarray:
-    head = io.BytesIO(data[:4096].tobytes())
-    np.lib.format.read_magic(head)
-    shape, _, dtype = np.lib.format.read_array_header_1_0(head)
-    return np.frombuffer(data, dtype, shape[0], head.tell())
-
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-
-
-def _map_file(file: str) -> np.ndarray:
-    """Before Python 3.13, each `mmap.mmap` holds a descriptor, and a job may have only 1,024."""
-    with open(file, "rb", buffering=0) as opened:
-        size = os.fstat(opened.fileno()).st_size
-        if not size:
-            return np.empty(0, np.uint8)
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, opened.fileno(), 0)
-    if address == ctypes.c_void_p(-1).value:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code), file)
-    return np.asarray(_Map(address, size))
-
-
-class _Map:
-    """The base of every array that views a map, so the map ends with the last of them."""
-
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, True),
-            "shape": (size,),
-            "typestr": "|u1",
-        }
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False

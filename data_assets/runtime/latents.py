@@ -1,8 +1,9 @@
 """Datasets of stored latents, read a batch at a time from memory-mapped parts."""
 
+import copy
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,13 +14,16 @@ from tensordict import TensorDict
 from data_assets.errors import DataAssetsError, choices
 from data_assets.runtime.arguments import one_of, whole
 from data_assets.runtime.batches import Columns, Key, Layout, as_tensor, empty
+from data_assets.runtime.cache.items import GroupRows, Item, Use, first_and_last
+from data_assets.runtime.cache.node import Cache
 from data_assets.runtime.dataset import Bucket, Dataset, Picks, checked_index
 from data_assets.runtime.files import Recent
 from data_assets.runtime.split import Split, Trace, integers
 from data_assets.runtime.statistics import channel_moments
-from data_assets.store.tensors import BARE, INPUT, Field
+from data_assets.store.tensors import BARE, DTYPES, INPUT, Field
 
 _META_DTYPES = {"bool": "bool", "int": "int64", "float": "float64", "json": "json"}
+_REQUEST_COST = 64 << 10  # In bytes that could have been downloaded instead.
 
 
 def open_latents(
@@ -28,21 +32,28 @@ def open_latents(
     split: str = "train",
     *,
     snapshot: str | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    cache_limit: int | str | None = None,
 ) -> "Latents":
-    """One split of a dataset's latest snapshot, or of the given one."""
+    """One split of a dataset's latest snapshot, or of the given one.
+
+    `cache` is a folder, "memory" or "scratch": where this node keeps a copy of the parts that it
+    reads, of at most `cache_limit`, such as "200GB". A store on S3 always has one.
+    """
     opened = Split(store, dataset, split, snapshot)
     if not opened.manifest["latents"]:
         raise DataAssetsError(
             f'"{dataset}" has no latents. Open it with open_tokens or open_samples, '
             'or add "latents" to it in datasets.yaml and materialize.'
         )
+    opened.use_cache(cache, cache_limit)
     return Latents(opened)
 
 
 class _Group(NamedTuple):
     """What a shard's `rows` table says of one group, by asset and by metadata field."""
 
-    files: dict[str, str | None]
+    files: dict[str, str | Item | None]
     rows: dict[str, Sequence[int]]
     meta: dict[str, Any]
 
@@ -85,7 +96,7 @@ class Latents(Dataset):
             )
         fields = {
             name: as_tensor(np.array(array[0]), stored["shapes"][0][name][0])
-            for name, array in self._split.files.latents(stored["empty"]).items()
+            for name, array in self._split.files.arrays(stored["empty"]).items()
             if not name.startswith(INPUT)
         }
         return fields[BARE] if BARE in fields else TensorDict(fields, batch_size=[])
@@ -108,10 +119,8 @@ class Latents(Dataset):
             )
         axis = int(asset in self._view_assets())
         if by == "train":
-            split = self._split
-            train = open_latents(
-                split.store.root, split.manifest["dataset"], snapshot=split.snapshot
-            )
+            (split := copy.copy(self._split)).name = "train"
+            train = Latents(split)
             shift, variance = channel_moments(train, asset, axis, whole("samples", samples))
             scale = np.where(variance > 0, variance, 1) ** -0.5
         elif "scale" in stored["info"]:
@@ -176,8 +185,14 @@ class Latents(Dataset):
         starts, bucket = self._edges[heads], bucket[heads]
         counts = np.diff(starts, append=len(self))
         order = np.argsort(bucket, kind="stable")
+        shard, several = shard[heads], bucket.min() < bucket.max()
         return [
-            Bucket(self._layout(bucket[runs[0]]), starts[runs], counts[runs])
+            Bucket(
+                self._layout(bucket[runs[0]]),
+                starts[runs],
+                counts[runs],
+                shard[runs] if several else None,
+            )
             for runs in np.split(order, np.flatnonzero(np.diff(bucket[order])) + 1)
         ]
 
@@ -202,7 +217,7 @@ class Latents(Dataset):
         columns: Columns = {}
         for asset, fields in self._tensors[self._bucket[numbers[0]]].items():
             mapped = {
-                number: self._split.files.latents(path)
+                number: self._split.files.arrays(path)
                 for number, group in groups.items()
                 if (path := group.files[asset])
             }
@@ -222,6 +237,27 @@ class Latents(Dataset):
                 columns["meta", name] = torch.from_numpy(np.array(values, dtype))
         return columns
 
+    def _uses(self, cache: Cache, ids: np.ndarray) -> Iterator[Use]:
+        numbers = self._run_group[self._edges.searchsorted(ids, "right") - 1]
+        for number, first, last in first_and_last(numbers):
+            yield Use(first, last, cache.whole(self._split.rows_path(int(self._shard[number]))))
+            for asset, paths in self._files.items():
+                if path := paths[number].as_py():
+                    yield Use(first, last, self._item(cache, number, asset, path))
+
+    def _item(self, cache: Cache, number: int, asset: str, path: str) -> Item:
+        """A small split has a few rows in every file, and must not download them all for that."""
+        whole, samples = cache.whole(path), self._split.manifest["samples"]
+        if 4 * samples[self._split.name] > sum(samples.values()):
+            return whole
+        stored = self._tensors[self._bucket[number]][asset]
+        fields = [(name, field) for name, (_, field) in stored.items()]
+        fields.sort(key=lambda one: -DTYPES[one[1].dtype][1].itemsize)  # Keeps each aligned.
+        table = self._split.rows_path(int(self._shard[number]))
+        start, count = int(self._start[number]), int(self._count[number])
+        rows = GroupRows(path, tuple(fields), table, f"row.{asset}", start, count)
+        return rows if rows.size + count * len(fields) * _REQUEST_COST < whole.size / 2 else whole
+
     def _load(self, number: int) -> tuple[_Group, int]:
         files = {asset: paths[number].as_py() for asset, paths in self._files.items()}
         present = [asset for asset, path in files.items() if path]
@@ -238,6 +274,10 @@ class Latents(Dataset):
             else:
                 meta[name] = np.array(_decode(texts.to_pylist()), dtype)
         size = sum(column.nbytes for column in (*rows.values(), *meta.values()))
+        if cache := self._split.files.cache:
+            for asset in present:
+                if isinstance(item := self._item(cache, number, asset, files[asset]), GroupRows):
+                    files[asset], rows[asset] = item, range(item.rows)
         return _Group(files, rows, meta), size
 
 

@@ -1,8 +1,11 @@
 """The training and evaluation loaders: a schedule in this process, a reader in the workers."""
 
+import copy
 import inspect
 import itertools
+import math
 import operator
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +16,7 @@ from data_assets.errors import DataAssetsError, choices
 from data_assets.runtime import state
 from data_assets.runtime.arguments import whole
 from data_assets.runtime.batches import Columns, Key, flatten, to_numpy, to_tensordict
+from data_assets.runtime.cache.staging import Stager, caches, shuffle_windows
 from data_assets.runtime.dataset import Dataset
 from data_assets.runtime.diffusion import BatchTransform, BuiltIn
 from data_assets.runtime.hashing import key_of
@@ -175,6 +179,7 @@ class Loader(DataLoader):
         # Or each loop would draw from torch's own generator, and a resumed run once too often.
         options.setdefault("generator", torch.Generator())
         self._sampler = _Sampler()
+        self._windows = Counter[str]()
         # One plan is one batch. With batch_size=None, Accelerate would fail without our remedy.
         super().__init__(
             Reader(mix, self._views, transform),
@@ -185,12 +190,26 @@ class Loader(DataLoader):
         )
         vars(self)["batch_size"] = self._sizes.rows  # Trainers read it, and DataLoader seals it.
 
-    def _batches(self, plans: Iterator[Plan]) -> Iterator[tuple[Plan, Any]]:
+    def _batches(
+        self, plans: Iterator[Plan], again: Iterator[Plan], ahead: float = math.inf
+    ) -> Iterator[tuple[Plan, Any]]:
+        """A node cache is filled for the same plans `again`, at most `ahead` steps in advance."""
         self._sizes.ranks.confirm()
         own, self._sampler.plans = itertools.tee(plans)
         batches = on_device(super().__iter__(), self._device)
-        for columns, plan in zip(batches, own, strict=True):
-            yield plan, self._finish(plan, columns)
+        # Its threads start after the workers are forked.
+        world = self._sizes.ranks.world_size
+        stager = (
+            Stager(self._mix, again, world, self._windows, ahead) if caches(self._mix) else None
+        )
+        try:
+            for columns, plan in zip(batches, own, strict=True):
+                if stager:
+                    stager.delivered(plan)
+                yield plan, self._finish(plan, columns)
+        finally:
+            if stager:
+                stager.close()
 
     def _finish(self, plan: Plan, columns: Columns) -> Any:
         if self._numpy and not self._transforms:
@@ -241,6 +260,7 @@ class TrainLoader(Loader):
         self._steps = self._schedule.usual_steps() if steps is None else whole("steps", steps)
         self._sampler.length = self._steps * self._sizes.accumulate
         self._progress = self._schedule.start()
+        self._windows = shuffle_windows(self._schedule)
         self._steps_into_pass, self._resuming, self._loop = 0, False, 0
 
     @property
@@ -266,7 +286,9 @@ class TrainLoader(Loader):
         self._resuming = False
         steps = self._steps - self._steps_into_pass
         stop = self.step + steps
-        for plan, batch in self._batches(self._schedule.plans(self._progress, steps)):
+        plans = self._schedule.plans(self._progress, steps)
+        again = self._schedule.twin().plans(copy.deepcopy(self._progress), steps)
+        for plan, batch in self._batches(plans, again, ahead=self._schedule.usual_steps()):
             if plan.completes:
                 self._progress.advance(plan.completes)
                 self._steps_into_pass = (self._steps_into_pass + 1) % self._steps
@@ -289,4 +311,4 @@ class EvalLoader(Loader):
         self._sampler.length = self._schedule.steps()
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return (batch for _, batch in self._batches(self._schedule.plans()))
+        return (batch for _, batch in self._batches(self._schedule.plans(), self._schedule.plans()))

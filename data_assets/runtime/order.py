@@ -3,6 +3,7 @@
 Each epoch lays the parts end to end in a fresh order, each shuffled within itself, and cuts that
 line into lanes of equal length. Positions visit the lanes in turn, and each lane shuffles two parts
 at a time. So few files are in use at once, and ranks that keep to their lanes keep to their files.
+A dataset's buckets lay their shards out in one order, since they share files, such as the prompts'.
 
 Any change here changes the batches of every run that resumes.
 """
@@ -30,7 +31,8 @@ class _Line(NamedTuple):
 
 
 class Shuffle:
-    def __init__(self, bucket: Bucket, key: int, lanes: int) -> None:
+    def __init__(self, bucket: Bucket, key: int, lanes: int, line_key: int | None = None) -> None:
+        self._line_key = key if line_key is None else line_key
         self.bucket, self.key, self.lanes, self.size = bucket, key, lanes, bucket.size
         self._line: _Line | None = None
 
@@ -48,9 +50,10 @@ class Shuffle:
         return self.bucket.starts[line.parts[part]] + moved
 
     def _lay_out(self, epochs: np.ndarray) -> _Line:
-        keys = scramble(self.key, epochs)
-        tickets = scramble(keys[:, None] ^ 1, np.arange(len(self.bucket.counts)))
-        parts = np.argsort(tickets, axis=1)  # `scramble` is one to one, so there are no ties.
+        keys, shards = scramble(self.key, epochs), self.bucket.shards
+        names = np.arange(len(self.bucket.counts)) if shards is None else shards
+        tickets = scramble(scramble(self._line_key, epochs)[:, None] ^ 1, names)
+        parts = np.argsort(tickets, axis=1, kind="stable")
         ends = np.cumsum(self.bucket.counts[parts]).reshape(parts.shape)
         # An epoch may begin in any lane, and the lanes that it visits first can be one longer.
         visit = (np.argsort(_lane_table(self.lanes)) - epochs[:, None] * self.size) % self.lanes

@@ -82,7 +82,10 @@ class TrainSchedule:
                     "Use another split or selection, or for tokens a shorter seq_len."
                 )
         self.streams = [
-            [Shuffle(bucket, key_of(seed, name, n), lanes) for n, bucket in enumerate(buckets)]
+            [
+                Shuffle(bucket, key_of(seed, name, n), lanes, key_of(seed, name, 0))
+                for n, bucket in enumerate(buckets)
+            ]
             for name, buckets in zip(mix.sources, _buckets(mix, views, False), strict=True)
         ]
         self.bucket_turns = [Turns([stream.size for stream in own]) for own in self.streams]
@@ -94,6 +97,12 @@ class TrainSchedule:
 
     def start(self) -> Progress:
         return Progress(0, [0] * len(self.streams), [[0] * len(own) for own in self.streams])
+
+    def twin(self) -> "TrainSchedule":
+        """A schedule for another thread, which may be in another epoch."""
+        twin = copy.copy(self)
+        twin.streams = [[copy.copy(stream) for stream in own] for own in self.streams]
+        return twin
 
     def usual_steps(self) -> int:
         """The steps that draw as many samples as there are."""

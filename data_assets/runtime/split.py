@@ -11,7 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_assets.errors import DataAssetsError, choices, listing
+from data_assets.runtime.cache.node import Cache
 from data_assets.runtime.files import Files
+from data_assets.storage import is_remote
 from data_assets.store import Store
 from data_assets.store.snapshots import read_manifest, snapshot_id
 
@@ -37,17 +39,29 @@ class Split:
                 'To add one, set "splits" in datasets.yaml and materialize.'
             )
         self.files = Files(self.store)
-        self._shards = self.files.table(self.manifest["tables"]["shards"], ["name", "rows"])
+        self._shards = self.store.read_table(self.manifest["tables"]["shards"], ["name", "rows"])
 
     def __str__(self) -> str:
         return f'the {self.name} split of "{self.manifest["dataset"]}"'
 
+    def use_cache(self, place: str | os.PathLike[str] | None, limit: int | str | None) -> None:
+        if place is None and is_remote(self.store.root):
+            place = "scratch"
+        if place is not None:
+            cache = Cache(self.store, self.manifest["tables"]["files"], place, limit)
+            self.files = Files(self.store, cache)
+        elif limit is not None:
+            raise DataAssetsError('cache_limit= needs cache=: a folder, "memory" or "scratch".')
+
     def table(self, name: str) -> pa.Table:
         """This split's rows of `groups` or `spans`."""
-        return self._own(self.files.table(self.manifest["tables"][name]))
+        return self._own(self.store.read_table(self.manifest["tables"][name]))
 
     def rows(self, shard: int, columns: Sequence[str]) -> pa.Table:
-        return self.files.table(self._shards["rows"][shard].as_py(), columns)
+        return self.files.table(self.rows_path(shard), columns)
+
+    def rows_path(self, shard: int) -> str:
+        return self._shards["rows"][shard].as_py()
 
     def documents(self, shard: int) -> tuple[np.ndarray, np.ndarray]:
         """Where this split's documents start in a shard's chunk, ascending, and their rows."""

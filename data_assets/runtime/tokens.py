@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ import torch
 from data_assets.errors import DataAssetsError
 from data_assets.runtime.arguments import one_of, whole
 from data_assets.runtime.batches import Columns, Layout
+from data_assets.runtime.cache.items import Item, TokenRange, Use, first_and_last
+from data_assets.runtime.cache.node import Cache
 from data_assets.runtime.dataset import Bucket, Dataset, Picks, checked_index
 from data_assets.runtime.files import Recent
 from data_assets.runtime.split import Split, Trace, integers
@@ -26,6 +28,8 @@ def open_tokens(
     *,
     seq_len: int,
     snapshot: str | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    cache_limit: int | str | None = None,
     labels: Literal["next", "aligned"] = "next",
     documents: bool = False,
 ) -> "Tokens":
@@ -33,9 +37,11 @@ def open_tokens(
 
     `labels="aligned"` is for Hugging Face models, which shift labels themselves.
     `documents=True` adds `position_ids` and `segment_ids`, which restart at each document.
+    `cache` and `cache_limit` are as for `open_latents`.
     """
     one_of("labels", labels, ("next", "aligned"))
     opened = Split(store, dataset, split, snapshot)
+    opened.use_cache(cache, cache_limit)
     return Tokens(opened, whole("seq_len", seq_len), int(labels == "next"), documents)
 
 
@@ -56,6 +62,10 @@ class Tokens(Dataset):
         shards, starts, stops = (integers(spans[column]) for column in ("shard", "start", "stop"))
         self._paths = np.empty(shards.max(initial=0) + 1, np.dtypes.StringDType())
         self._paths[shards] = spans["file"].to_pylist()
+        # The range of each shard's chunk that holds this split.
+        self._low, self._high = np.full(len(self._paths), 1 << 62), np.zeros(len(self._paths), int)
+        np.minimum.at(self._low, shards, starts)
+        np.maximum.at(self._high, shards, stops)
         self._documents: Recent[int, tuple[np.ndarray, np.ndarray]] = Recent(1024, 128 << 20)
         self._set_spans(shards, starts, stops)
 
@@ -110,21 +120,22 @@ class Tokens(Dataset):
         return [Bucket(layout, edges[:-1], np.diff(edges))] if total else []
 
     def _read(self, ids: np.ndarray, picks: Picks) -> Columns:
-        length, chunk = self.seq_len, self._split.files.chunk
+        length, chunk, cache = self.seq_len, self._split.files.arrays, self._split.files.cache
         firsts = ids * length
         spans = self._edges.searchsorted(firsts, "right") - 1
         starts = firsts - self._edges[spans] + self._start[spans]
         within = firsts + length < self._edges[spans + 1]
         tokens = np.empty((len(ids), length + 1), self._dtype)
         ends = {}
-        paths = self._paths[self._shard[spans]].tolist()
+        shards = self._shard[spans]
+        paths = [self._item(cache, s) for s in shards] if cache else self._paths[shards].tolist()
         places = zip(paths, starts.tolist(), within.tolist(), strict=True)
         for row, (path, start, inside) in enumerate(places):
             if inside:
                 tokens[row] = chunk(path)[start : start + length + 1]
             else:
-                pieces = self._pieces(int(firsts[row]), length + 1)
-                joined = np.concatenate([chunk(self._paths[s])[a:b] for s, a, b in pieces])
+                pieces = self._crossing(cache, int(firsts[row]))
+                joined = np.concatenate([chunk(file)[a:b] for _, file, a, b in pieces])
                 tokens[row, : len(joined)] = joined
                 tokens[row, len(joined) :] = self.eos or 0
                 ends[row] = len(joined) - self._shift
@@ -137,6 +148,37 @@ class Tokens(Dataset):
         for row, end in ends.items():
             arrays["labels"][row, end:] = IGNORED
         return {(name,): torch.from_numpy(array) for name, array in arrays.items()}
+
+    def _uses(self, cache: Cache, ids: np.ndarray) -> Iterator[Use]:
+        firsts = ids * self.seq_len
+        spans = self._edges.searchsorted(firsts, "right") - 1
+        reads = [
+            (s, self._item(cache, s), *rows) for s, *rows in first_and_last(self._shard[spans])
+        ]
+        for row in np.flatnonzero(firsts + self.seq_len >= self._edges[spans + 1]).tolist():
+            reads += [(s, item, row, row) for s, item, *_ in self._crossing(cache, firsts[row])]
+        for shard, item, first, last in reads:
+            yield Use(first, last, item)
+            if self._with_documents:
+                yield Use(first, last, cache.whole(self._split.rows_path(shard)))
+
+    def _item(self, cache: Cache, shard: int, *tokens: int) -> Item:
+        """A range of a chunk, by default the split's. If that is most of it, the whole chunk."""
+        start, stop = tokens or (int(self._low[shard]), int(self._high[shard]))
+        whole = cache.whole(self._paths[shard])
+        some = TokenRange(whole.path, self._dtype, start, stop)
+        return some if some.size < whole.size / 2 else whole
+
+    def _crossing(self, cache: Cache | None, first: int) -> Iterator[tuple[int, Any, int, int]]:
+        """The shard, file and range of each piece of a sequence that leaves its span.
+
+        The next chunk is mostly another node's to train on, so only these tokens are fetched.
+        """
+        pieces = list(self._pieces(int(first), self.seq_len + 1))
+        for shard, start, stop in pieces:
+            tokens = () if shard == pieces[0][0] else (start, stop)
+            file = self._item(cache, shard, *tokens) if cache else self._paths[shard]
+            yield shard, file, start, stop
 
     def _mask(self, columns: Columns, padding: np.ndarray) -> None:
         columns["labels",][torch.from_numpy(padding)] = IGNORED

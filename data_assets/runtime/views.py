@@ -82,7 +82,9 @@ class Views:
             starts = np.concatenate([bucket.starts for bucket in same])
             counts = np.concatenate([bucket.counts for bucket in same])
             order = np.argsort(starts)
-            merged.append(Bucket(same[0].layout, starts[order], counts[order]))
+            known = [bucket.shards for bucket in same if bucket.shards is not None]
+            shards = np.concatenate(known)[order] if known else None
+            merged.append(Bucket(same[0].layout, starts[order], counts[order], shards))
         return merged
 
     def odds(self, source: int) -> tuple[range, np.ndarray]:
@@ -148,7 +150,7 @@ class Views:
         """The first id of each run of a source's scenes, ascending, and their number of views."""
         dataset, most = self._mix._datasets[source], self._ranges[source][-1]
         runs, short = [np.empty((2, 0), np.int64)], {}
-        for layout, starts, counts in dataset._buckets():
+        for layout, starts, counts, _ in dataset._buckets():
             sizes = {key: layout[key].shape[0] for key in sorted(self._keys & layout.keys())}
             # The zeros of an absent optional input say nothing about the scene.
             sure = {k: n for k, n in sizes.items() if ("present", k[k[0] == "input"]) not in layout}

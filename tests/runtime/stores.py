@@ -104,6 +104,8 @@ def write(root, shards, name="data", *, meta=None, assets=None, splits=(), vocab
         "groups": _table(groups, list(groups[0])),
         "spans": _table(spans, ["shard", "split", "file", "start", "stop"]),
     }
+    sizes = [{"path": path, "size": entry.size} for path, entry in store.walk("files").items()]
+    tables["files"] = _table(sorted(sizes, key=lambda row: row["path"]), ["path", "size"])
     names = {"train", *splits, *(sample.split for sample in kept)}
     tokenizer = {"recipe": {}, "dtype": dtype, "eos": EOS, "vocab_size": vocab_size}
     manifest = {
@@ -144,7 +146,7 @@ def _row(sample, position, meta):
 
 
 def _table(rows, columns):
-    texts = "key", "split", "name", "rows", "file", "meta"
+    texts = "key", "split", "name", "rows", "file", "meta", "path"
     types = [(c, pa.string() if c.split(".")[0] in texts else pa.int64()) for c in columns]
     return pa.Table.from_pylist(rows, pa.schema(types))
 

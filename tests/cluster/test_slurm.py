@@ -1,0 +1,210 @@
+"""The Slurm launcher, on a real cluster. Only whole builds pay for starting Dagster."""
+
+import logging
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from data_assets.builders.latents.launch import encode_missing
+from data_assets.builders.project import Project
+from data_assets.errors import DataAssetsError
+from data_assets.runtime import open_latents, train_loader
+from data_assets.store.snapshots import read_manifest
+from tests.cluster.slurm import jobs, slurm
+from tests.projects import colour_of, photos, wait_for
+
+# Each rank notes its torchrun and what it encodes. It stalls on a node that has a "hold" file.
+ENCODER = """
+import logging, os, pathlib, time
+
+def colour(device):
+    node, calls = os.environ["SLURMD_NODENAME"], []
+    pathlib.Path(f"torchrun-{node}").write_text(str(os.getppid()))
+
+    def encode(images):
+        calls.append(None)
+        if pathlib.Path(f"die-{node}").exists():
+            os.kill(os.getpid(), 9)
+        if len(calls) == 2 and pathlib.Path(f"hold-{node}").exists():
+            logging.getLogger(__name__).info(f"holding on {node}")
+            print(f"printed on {node}", flush=True)
+            pathlib.Path(f"held-{os.getpid()}").touch()
+            while pathlib.Path(f"hold-{node}").exists():
+                time.sleep(0.05)
+        with open("encoded", "a") as file:
+            file.write(f"{int(images[0, 0, 0, 0])} ")
+        return images.float().mean((2, 3))
+
+    return encode
+"""
+
+
+def prepare(workspace, shards=4, store="store", source="data", **launcher):
+    workspace.write("noted.py", ENCODER)
+    for number in range(shards):
+        workspace.shard(f"{number}.tar", photos([number]))
+    latents = {"colour": {"encoder": "noted:colour", "input": "image", "size": 8}}
+    top = {"store": store, "launcher": {"kind": "slurm", "nodes": 2, **launcher}}
+    workspace.configure(top, shards=source, latents=latents, partitions=1)
+
+
+def encode(workspace):
+    build = workspace.freeze()
+    return encode_missing(build, "colour", build.survey().indexed, logging.getLogger("tests"))
+
+
+def held(workspace, count):
+    """Waits for that many ranks to stall, and gives their process ids."""
+    wait_for(lambda: len(list(workspace.root.glob("held-*"))) == count)
+    return [int(file.name[5:]) for file in workspace.root.glob("held-*")]
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def encoded(workspace):
+    return sorted(map(int, (workspace.root / "encoded").read_text().split()))
+
+
+def test_two_nodes_build_from_s3_to_s3_for_training(workspace, cluster, bucket, tmp_path):
+    store = f"{bucket.url}/store"
+    comment = "--comment=it's $(touch x); y"
+    prepare(workspace, store=store, source=f"{bucket.url}/*.tar", options=[comment])
+    bucket.put_all({file.name: file.read_bytes() for file in workspace.root.glob("data/*")})
+    hold, output = workspace.write("hold-n2", ""), workspace.root / "output.txt"
+    run = workspace.start("materialize")
+    held(workspace, 1)
+    wait_for(lambda: all(s in output.read_text() for s in ("holding on n2", "printed on n2")))
+    # The other node leaves altogether, so no barrier or store of its own can time out.
+    wait_for(lambda: len(encoded(workspace)) == 3)
+    wait_for(lambda: gone(int((workspace.root / "torchrun-n1").read_text())))
+    commands = str([process.info["cmdline"] for process in psutil.process_iter(["cmdline"])])
+    described = slurm("scontrol", "show", "job", jobs()[-1])
+    assert "Comment=it's $(touch x); y" in described
+    files = [file for file in workspace.root.glob(".data-assets/**/*") if file.is_file()]
+    written = b"".join(file.read_bytes() for file in files if file.suffix != ".db-shm")
+    hold.unlink()
+    assert run.wait() == 0, output.read_text()
+
+    assert encoded(workspace) == [0, 1, 2, 3]
+    opened = Project(workspace.config).store
+    shards = opened.read_table(read_manifest(opened, "d")["tables"]["shards"])
+    assert sorted(shards["rank.colour"].to_pylist()) == [0, 0, 1, 1]
+    assert not list(workspace.root.glob(".data-assets/jobs/*"))
+    written += b"".join(map(bucket.get, bucket.keys())) + output.read_bytes()
+    for secret in (bucket.minio.key, bucket.minio.secret):
+        assert secret.encode() not in written and secret not in commands + described
+    (batch,) = train_loader(open_latents(store, "d", cache=tmp_path / "cache"), 4)
+    assert sorted(batch["colour"].tolist()) == [colour_of(number) for number in range(4)]
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_ending_the_run_cancels_the_job(workspace, cluster, how):
+    prepare(workspace, shards=2, nodes=1)
+    workspace.write("hold-n1", "")
+    run = workspace.start("materialize", start_new_session=True)
+    (rank,) = held(workspace, 1)
+    os.killpg(run.pid, how)
+    assert run.wait() != 0
+    wait_for(lambda: jobs(field="%T")[-1] == "CANCELLED" and gone(rank))
+    wait_for(lambda: not list(workspace.root.glob(".data-assets/jobs/*")))
+
+
+def test_a_lost_node_is_reported_and_a_retry_does_what_is_left(workspace, cluster):
+    prepare(workspace)
+    holds = [workspace.write(f"hold-{node}", "") for node in ("n1", "n2")]
+    with ThreadPoolExecutor(1) as thread:
+        failure = thread.submit(encode, workspace)
+        ranks = held(workspace, 2)
+        slurm("scontrol", "update", "nodename=n2", "state=down", "reason=test")
+        try:
+            with pytest.raises(DataAssetsError, match=r"Slurm job \d+ lost a node. Finished parts"):
+                failure.result()
+        finally:
+            slurm("scontrol", "update", "nodename=n2", "state=resume")
+    wait_for(lambda: all(map(gone, ranks)))
+    assert len(encoded(workspace)) == 2
+    for hold in holds:
+        hold.unlink()
+    prepare(workspace, nproc_per_node=2)
+    assert len(encode(workspace)) == 2
+    assert encoded(workspace) == [0, 1, 2, 3]
+    assert jobs(field="%D")[-1] == "1"  # The two parts that were left needed only one node.
+
+
+def preempt(job):
+    slurm("sbatch", "-p", "urgent", "-N", "2", "--exclusive", "-o", os.devnull, "--wrap", "true")
+
+
+def time_out(job):
+    slurm("scontrol", "update", f"jobid={job}", "endtime=now+1")
+
+
+@pytest.mark.parametrize(
+    ("end", "message"),
+    [
+        (preempt, "was preempted"),
+        (time_out, r"reached its time limit \(--time\)"),
+        (lambda job: slurm("scancel", job), "was cancelled from outside this run"),
+    ],
+)
+def test_a_job_that_slurm_ends_is_reported_as_such(workspace, cluster, end, message):
+    prepare(workspace, shards=2, nodes=1, options=["--time=30"])
+    workspace.write("hold-n1", "")
+    with ThreadPoolExecutor(1) as thread:
+        failure = thread.submit(encode, workspace)
+        (job,) = wait_for(lambda: jobs("running"))
+        end(job)
+        with pytest.raises(DataAssetsError, match=f"Slurm job {job} {message}. Finished parts"):
+            failure.result()
+
+
+def test_a_rank_that_dies_is_named_and_ends_the_other_node(workspace, cluster):
+    prepare(workspace)
+    workspace.write("hold-n1", "")
+    workspace.write("die-n2", "")
+    with pytest.raises(DataAssetsError, match=r"job \d+ failed. On n2: Rank 1 was killed"):
+        encode(workspace)
+
+
+def test_a_job_that_waits_says_why(workspace, cluster, caplog, monkeypatch):
+    monkeypatch.setenv("SQUEUE_PARTITION", "urgent")
+    caplog.set_level(logging.INFO)
+    prepare(workspace, options=["--hold"])
+    with ThreadPoolExecutor(1) as thread:
+        failure = thread.submit(encode, workspace)
+        wait_for(lambda: "pending (JobHeldUser)" in caplog.text)
+        slurm("scancel", "--state=pending")
+        with pytest.raises(DataAssetsError, match="was cancelled"):
+            failure.result()
+
+
+def test_a_python_that_the_nodes_lack_is_named(workspace, cluster, tmp_path, monkeypatch):
+    prepare(workspace, nodes=1, options=["--hold"])
+    (python := tmp_path / "python").symlink_to(sys.executable)
+    monkeypatch.setattr("sys.executable", str(python))
+    with ThreadPoolExecutor(1) as thread:
+        failure = thread.submit(encode, workspace)
+        (job,) = wait_for(lambda: jobs("pending"))
+        python.unlink()
+        slurm("scontrol", "release", job)
+        with pytest.raises(DataAssetsError, match=f"No rank started. Every node .* {python}"):
+            failure.result()
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [("--partition=nowhere", "invalid partition specified: nowhere"), ("--colour", "unrecognized")],
+)
+def test_a_refused_job_is_reported_in_slurms_words(workspace, cluster, option, cause):
+    prepare(workspace, options=[option])
+    with pytest.raises(DataAssetsError, match=f"Slurm refused the job: {cause}"):
+        encode(workspace)

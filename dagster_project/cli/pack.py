@@ -1,5 +1,45 @@
-from dagster_project.cli.commands import Commands
+"""The command that makes shards of loose files."""
+
+import sys
+from argparse import Namespace
+
+from dagster_project.cli.commands import Commands, printable
+from data_assets.errors import counted
 
 
 def register(commands: Commands) -> None:
-    pass
+    parser = commands.add("pack", pack)
+    parser.add_argument("source", metavar="SRC", help="media, with captions or a metadata file")
+    parser.add_argument("destination", metavar="DEST", help="the folder for the shards")
+    parser.add_argument(
+        "--shard-samples",
+        type=int,
+        default=1000,
+        metavar="N",
+        help="the most samples in a new shard (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--group",
+        action="store_true",
+        help="make one sample of files whose names agree up to the first dot, such as views",
+    )
+
+
+def pack(arguments: Namespace) -> None:
+    """turn a folder of files into tar shards"""
+    from data_assets.builders import pack as packing  # webdataset loads torch.
+
+    packed = packing.pack(
+        arguments.source,
+        arguments.destination,
+        shard_samples=arguments.shard_samples,
+        group=arguments.group,
+        on_written=lambda name: print(f"wrote {name}", flush=True),
+    )
+    for warning in packed.warnings:
+        print("warning:", "\n".join(map(printable, warning.split("\n"))), file=sys.stderr)
+    print(
+        f"{counted(packed.samples, 'sample')} in {arguments.destination}: "
+        f"{counted(len(packed.written), 'shard')} written, {len(packed.unchanged):,} unchanged, "
+        f"{len(packed.removed):,} removed"
+    )

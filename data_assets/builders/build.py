@@ -13,11 +13,19 @@ from data_assets.builders.config.launcher import LauncherConfig
 from data_assets.builders.config.schema import TOKENS
 from data_assets.builders.project import Project
 from data_assets.builders.recipes import Recipe, latent_recipe, tokens_recipe
-from data_assets.builders.selection import selection_key, summarize
+from data_assets.builders.selection import selection_key, summarize, wanted_by
 from data_assets.shards.discover import discover
-from data_assets.shards.index import index_shard, read_index
-from data_assets.shards.samples import BrokenShard, Shard
+from data_assets.shards.formats import is_corpus
+from data_assets.shards.index import index_shard, iter_index
+from data_assets.shards.samples import BrokenShard, Shard, Wanted
 from data_assets.store import Record, Store, checksum, digest
+
+# The limits that can refuse a sample while a part is made, and the kinds of input that they bound.
+_LIMITED_KINDS: dict[str, set[str | None]] = {
+    "pixels": {"image", "video", "views"},
+    "seconds": {"audio", "video"},
+    "document_bytes": {"text"},
+}
 
 
 @dataclass(frozen=True)
@@ -53,8 +61,11 @@ class Build(BaseModel):
     def freeze(cls, project: Project, dataset: str) -> Self:
         config, root, store = project.dataset(dataset), str(project.root), project.store
         started = time.time()
-        shards = discover(config.shards, root)
-        recipes = {name: latent_recipe(one, root, store) for name, one in config.latents.items()}
+        shards = discover(config.shards, root, config.limits)
+        recipes = {
+            name: latent_recipe(one, root, store, config.clip)
+            for name, one in config.latents.items()
+        }
         if config.tokens:
             recipes[TOKENS] = tokens_recipe(config.tokens, root, store)
         return cls(
@@ -88,23 +99,59 @@ class Build(BaseModel):
         return survey
 
     def address(self, indexed: Indexed, asset: str) -> str:
-        return digest("part", self.recipes[asset].identity, indexed.inputs[asset]["digest"])
+        """Where the part lies, or is to lie."""
+        whole = self._whole_address(indexed, asset)
+        self.part(indexed, asset)
+        return self._limited_address(whole, asset) if whole in self._limited else whole
+
+    def note_limited(self, indexed: Indexed, asset: str) -> None:
+        """A limit has refused a sample of the part being made, which changes its address."""
+        self._limited.add(self._whole_address(indexed, asset))
 
     def part(self, indexed: Indexed, asset: str) -> Record | None:
-        address = self.address(indexed, asset)
-        if address not in self._parts and (record := self.store.find(address)):
-            self._parts[address] = record
-        return self._parts.get(address)
+        whole = self._whole_address(indexed, asset)
+        if whole not in self._parts:
+            if record := self.store.find(whole):
+                self._parts[whole] = record
+                self._limited.discard(whole)
+            elif record := self.store.find(self._limited_address(whole, asset)):
+                self._parts[whole] = record
+                self._limited.add(whole)
+        return self._parts.get(whole)
 
     def missing(self, shards: Iterable[Indexed], asset: str) -> list[Indexed]:
         """One shard for each part that the store lacks; shards with equal inputs share theirs."""
-        needed = {self.address(one, asset): one for one in shards if one.inputs[asset]["samples"]}
+        needed = {
+            self._whole_address(one, asset): one for one in shards if one.inputs[asset]["samples"]
+        }
         parts = self.store.each(lambda one: self.part(one, asset), needed.values())
         return [one for one, part in zip(needed.values(), parts, strict=True) if part is None]
 
+    def _whole_address(self, indexed: Indexed, asset: str) -> str:
+        """Of the part in which no limit refused anything."""
+        # The same bytes are read a little differently from a corpus and from a text file.
+        verbatim = ["verbatim"] if asset == TOKENS and is_corpus(indexed.shard) else []
+        read = indexed.inputs[asset]["digest"]
+        return digest("part", self.recipes[asset].identity, read, *verbatim)
+
+    def _limited_address(self, whole: str, asset: str) -> str:
+        kinds = {"text"} if asset == TOKENS else self.config.latents[asset].kinds
+        names = tuple(name for name, bounded in _LIMITED_KINDS.items() if kinds & bounded)
+        return self.config.limits.address(whole, names)
+
+    @cached_property
+    def _wanted(self) -> Wanted:
+        return wanted_by(self.config)
+
     @cached_property
     def _parts(self) -> dict[str, Record]:
+        """By whole address."""
         return {}
+
+    @cached_property
+    def _limited(self) -> set[str]:
+        """The whole addresses of the parts that lie elsewhere."""
+        return set()
 
     @cached_property
     def _visited(self) -> dict[str, Indexed | str]:
@@ -121,7 +168,7 @@ class Build(BaseModel):
 
     def _index(self, shard: Shard) -> Indexed:
         try:
-            index = index_shard(self.store, shard)
+            index = index_shard(self.store, shard, self._wanted)
         except FileNotFoundError:
             raise BrokenShard("was removed during the build. Materialize again.") from None
         if not index["terminated"] and not self.config.allow_unterminated:
@@ -131,8 +178,10 @@ class Build(BaseModel):
             )
 
         def summarize_inputs() -> Record:
-            samples = read_index(self.store, index["index"])
-            inputs = {name: summarize(samples, self.config, name) for name in self.config.inputs}
+            inputs = {
+                name: summarize(iter_index(self.store, index["index"]), self.config, name)
+                for name in self.config.inputs
+            }
             return {"files": index["files"], "inputs": inputs}
 
         address = digest("inputs", index["index"], selection_key(self.config))

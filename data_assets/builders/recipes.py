@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from data_assets.builders.config import LatentConfig, TokensConfig
+from data_assets.builders.config import WHOLE, ClipConfig, LatentConfig, TokensConfig
 from data_assets.builders.config.encoders import BUILT_IN
 from data_assets.builders.encoder_source import source_digest
 from data_assets.builders.models import Model, local_digest, resolve_model
@@ -23,10 +23,16 @@ class Recipe:
     tokenizer: Model | None = None
 
 
-def latent_recipe(config: LatentConfig, root: str, store: Store) -> Recipe:
+def latent_recipe(
+    config: LatentConfig, root: str, store: Store, clip: ClipConfig = WHOLE
+) -> Recipe:
     # Defaults are left out, so that a key added in a later release changes no address.
     identity = config.model_dump(mode="json", exclude=_NOT_RESULTS, exclude_defaults=True)
     identity["options"] = dict(config.options)
+    if config.timed:
+        require("av", extra="media", purpose="Reading audio and video")
+        if span := clip.model_dump(exclude_defaults=True):
+            identity["clip"] = span
     built_in = BUILT_IN.get(config.encoder)
     if built_in and built_in.library:
         require(built_in.library, extra="models", purpose=f'The "{config.encoder}" encoder')

@@ -1,26 +1,56 @@
 """What each asset reads from a shard, and the digest of that: the data's half of an address."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+
+import xxhash
 
 from data_assets.builders.config import DatasetConfig
+from data_assets.builders.config.conditions import parse_condition
 from data_assets.builders.config.schema import TOKENS
 from data_assets.builders.splits import split_hash
 from data_assets.errors import Rejected
-from data_assets.shards.inputs import Source, find_input
-from data_assets.shards.samples import Sample
-from data_assets.store import Record, digest
+from data_assets.shards.inputs import META, Source, find_input
+from data_assets.shards.samples import Sample, Wanted
+from data_assets.store import Record
 
 Selected = tuple[int, list[Source]]
 """A sample's position in its shard, and its inputs."""
 
 
-def select(samples: Sequence[Sample], config: DatasetConfig, asset: str) -> Iterator[Selected]:
-    """The samples that have all of the asset's inputs."""
+def select(samples: Iterable[Sample], config: DatasetConfig, asset: str) -> Iterator[Selected]:
+    """The samples that pass the filter, and have all of the asset's inputs."""
+    sources_of = selector(config, asset)
+    return ((at, found) for at, sample in enumerate(samples) if (found := sources_of(sample)))
+
+
+def selector(config: DatasetConfig, asset: str) -> Callable[[Sample], list[Source]]:
+    """Gives a sample's inputs; none unless the asset is to read it."""
     names, claimed = config.inputs[asset], config.all_inputs
-    for position, sample in enumerate(samples):
+
+    def sources_of(sample: Sample) -> list[Source]:
+        try:
+            if is_filtered(sample, config):
+                return []
+        except Rejected:
+            return []
         sources = [find_input(sample, name, claimed) for name in names]
-        if all(sources):
-            yield position, list(filter(None, sources))
+        return list(filter(None, sources)) if all(sources) else []
+
+    return sources_of
+
+
+def is_filtered(sample: Sample, config: DatasetConfig) -> bool:
+    """Raises Rejected if a condition cannot be judged, and no other rules the sample out."""
+    doubt = None
+    for condition in map(parse_condition, config.filter):
+        try:
+            if not condition.holds(sample.get(condition.field)):
+                return True
+        except Rejected as reason:
+            doubt = doubt or reason
+    if doubt:
+        raise doubt
+    return False
 
 
 def chunk_order(sample: Sample, config: DatasetConfig) -> int:
@@ -31,17 +61,29 @@ def chunk_order(sample: Sample, config: DatasetConfig) -> int:
         return -1
 
 
-def summarize(samples: Sequence[Sample], config: DatasetConfig, asset: str) -> Record:
-    read: list[object] = [None] * len(samples)
+def summarize(samples: Iterable[Sample], config: DatasetConfig, asset: str) -> Record:
+    sources_of, read = selector(config, asset), xxhash.xxh3_128()
     count = size = 0
-    for position, sources in select(samples, config, asset):
-        order = [chunk_order(samples[position], config)] if asset == TOKENS else []
-        read[position] = [*(source.digest for source in sources), *order]
-        count += 1
-        size += sum(member.size for source in sources for member in source.members)
-    return {"digest": digest(read), "samples": count, "bytes": size}
+    for sample in samples:
+        if sources := sources_of(sample):
+            order = chunk_order(sample, config) if asset == TOKENS else ""
+            read.update(f"{' '.join(source.digest for source in sources)} {order}".encode())
+            count += 1
+            size += sum(member.size for source in sources for member in source.members)
+        read.update(b"\n")
+    return {"digest": read.hexdigest(), "samples": count, "bytes": size}
 
 
 def selection_key(config: DatasetConfig) -> object:
     """All in the config that `summarize` depends on."""
-    return [config.inputs, config.splits.by, config.splits.from_]
+    return [config.inputs, config.splits.by, config.splits.from_, config.filter]
+
+
+def wanted_by(config: DatasetConfig) -> Wanted:
+    names = {*config.all_inputs, config.splits.by, config.splits.from_ or ""}
+    meta = {name.removeprefix(META) for name in names if name.startswith(META)}
+    meta |= {*config.meta, *(parse_condition(text).field for text in config.filter)}
+    texts = {name for name in config.all_inputs if not name.startswith(META)}
+    # With no asset, the text is still what a split by content goes by.
+    texts = texts if config.all_inputs else {"text"}
+    return Wanted(tuple(sorted(texts)), tuple(sorted(meta)), config.limits)

@@ -1,33 +1,34 @@
 """Turns the patterns under `shards:` into a list of shards."""
 
 import glob
-import itertools
 import os
+import re
 from collections.abc import Iterable, Sequence
-from pathlib import PurePosixPath
-
-from braceexpand import UnbalancedBracesError, braceexpand
 
 from data_assets.errors import DataAssetsError, listing
-from data_assets.shards import sidecar
+from data_assets.shards import braces, sidecar, tar_shards
 from data_assets.shards.formats import FORMATS, suffix_of
+from data_assets.shards.limits import DEFAULT_LIMITS, Limits
 from data_assets.shards.samples import Shard
 from data_assets.storage import Entry, is_remote, stat_all, storage_for
 
-MOST_EXPANSIONS = 1_000_000
+# Hidden files are rsync's partial copies, macOS's resource forks and the caches of tools.
+_HIDDEN = re.compile(r"(^|/)\.")
+_IN_A_STORE = re.compile(r"/files/[0-9a-f]{2}/[0-9a-f]{32}\.parquet$")
 
 
-def discover(patterns: Sequence[str], root: str) -> list[Shard]:
+def discover(patterns: Sequence[str], root: str, limits: Limits = DEFAULT_LIMITS) -> list[Shard]:
     """Every shard that a pattern names, once, in order of name. Paths start at `root`."""
     files: dict[str, Entry] = {}
-    texts = {pattern: _expand(pattern, root) for pattern in patterns}
+    texts = {pattern: _expand(pattern, root, limits) for pattern in patterns}
     named = stat_all(_locate(text, root) for own in texts.values() for text in own)
     for pattern in patterns:
         found = {text: _match(text, root, named) for text in texts[pattern]}
         if not any(found.values()):
             raise DataAssetsError(
                 f'"{pattern}" matches no shard ({", ".join(FORMATS)}); relative paths start at '
-                f'{root}. Put the shards there, or correct "shards".'
+                f'{root}. Put the shards there, or correct "shards". A folder of loose files '
+                'becomes shards with "data-assets pack".'
             )
         if missing := [text for text, entries in found.items() if not entries]:
             raise DataAssetsError(
@@ -43,18 +44,9 @@ def discover(patterns: Sequence[str], root: str) -> list[Shard]:
     return sorted(shards, key=lambda shard: shard.name)
 
 
-def _expand(pattern: str, root: str) -> list[str]:
-    if not is_remote(pattern) and os.path.exists(_locate(pattern, root)):
-        return [pattern]
-    try:
-        texts = list(itertools.islice(braceexpand(pattern, escape=False), MOST_EXPANSIONS + 1))
-    except UnbalancedBracesError:
-        raise DataAssetsError(f'"{pattern}" has a brace with no partner.') from None
-    if len(texts) > MOST_EXPANSIONS:
-        raise DataAssetsError(
-            f'"{pattern}" expands to over {MOST_EXPANSIONS:,} names. Name their folder instead.'
-        )
-    return texts
+def _expand(pattern: str, root: str, limits: Limits) -> list[str]:
+    literal = not is_remote(pattern) and os.path.exists(_locate(pattern, root))
+    return [pattern] if literal else braces.expand(pattern, limits)
 
 
 def _match(text: str, root: str, named: dict[str, Entry]) -> list[Entry]:
@@ -63,11 +55,31 @@ def _match(text: str, root: str, named: dict[str, Entry]) -> list[Entry]:
     storage = storage_for(url)
     if url in named:
         return [named[url]]
-    if is_remote(url) and url.endswith(".tar") and not glob.has_magic(text):
+    if is_remote(url) and suffix_of(url) and not glob.has_magic(text):
         return []  # A mistyped range must not cost a request for each of its names.
-    return _shards_among(storage.walk(url)) or _shards_among(
-        storage.glob(_locate(text, glob.escape(root))) if glob.has_magic(text) else []
-    )
+    below = len(url.rstrip("/"))
+    shards = _shards_among(one for one in storage.walk(url) if not _HIDDEN.search(one.url[below:]))
+    if shards or not glob.has_magic(text):
+        return shards
+    matches = storage.glob(_locate(text, glob.escape(root)))
+    return _shards_among(one for one in matches if not _HIDDEN.match(os.path.basename(one.url)))
+
+
+def _shards_among(entries: Iterable[Entry]) -> list[Entry]:
+    suffixes = {
+        entry: suffix
+        for entry in entries
+        if (suffix := suffix_of(entry.url))
+        and not entry.url.lower().endswith(sidecar.SUFFIX)
+        and not _IN_A_STORE.search(entry.url)
+    }
+    # img2dataset and video2dataset repeat the metadata of X.tar in X.parquet.
+    tars = {_stem(entry.url) for entry, suffix in suffixes.items() if suffix in tar_shards.SUFFIXES}
+    return [
+        entry
+        for entry, suffix in suffixes.items()
+        if suffix != ".parquet" or _stem(entry.url) not in tars
+    ]
 
 
 def _locate(text: str, root: str) -> str:
@@ -76,14 +88,9 @@ def _locate(text: str, root: str) -> str:
     return os.path.normpath(os.path.join(root, os.path.expanduser(text)))
 
 
-def _shards_among(entries: Iterable[Entry]) -> list[Entry]:
-    # Hidden files are rsync's partial copies and macOS's resource forks.
-    return [
-        entry
-        for entry in entries
-        if suffix_of(entry.url) and not PurePosixPath(entry.url).name.startswith(".")
-    ]
+def _stem(url: str) -> str:
+    return url[: len(url) - len(suffix_of(url) or "")]
 
 
 def _sidecar(url: str) -> str:
-    return url[: len(url) - len(suffix_of(url) or "")] + sidecar.SUFFIX
+    return _stem(url) + sidecar.SUFFIX

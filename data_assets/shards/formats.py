@@ -2,48 +2,55 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import BinaryIO, Protocol
+from typing import Protocol
 
 from data_assets.errors import DataAssetsError
-from data_assets.shards import tar_shards
-from data_assets.shards.samples import BrokenShard, Member, Scan, Shard
+from data_assets.shards import jsonl_shards, parquet_shards, tar_shards
+from data_assets.shards.samples import BrokenShard, Member, Reader, Scan, Shard, Wanted
 from data_assets.store import checksum
 
 
 class Format(Protocol):
-    def scan(self, shard: Shard) -> Scan: ...
+    def scan(self, shard: Shard, wanted: Wanted) -> Scan: ...
 
-    def unpacked(self, shard: Shard) -> AbstractContextManager[BinaryIO]: ...
+    def reader(self, shard: Shard) -> AbstractContextManager[Reader]: ...
 
 
-FORMATS: dict[str, Format] = dict.fromkeys(tar_shards.SUFFIXES, tar_shards)
+FORMATS: dict[str, Format] = {
+    **dict.fromkeys(tar_shards.SUFFIXES, tar_shards),
+    **dict.fromkeys(jsonl_shards.SUFFIXES, jsonl_shards),
+    **dict.fromkeys(parquet_shards.SUFFIXES, parquet_shards),
+}
 
 
 def suffix_of(url: str) -> str | None:
     """The suffix that makes this file a shard, if it has one."""
-    return next((suffix for suffix in FORMATS if url.lower().endswith(suffix)), None)
+    name = url.lower()
+    return next((suffix for suffix in FORMATS if name.endswith(suffix)), None)
 
 
 def format_of(shard: Shard) -> Format:
     return FORMATS[suffix_of(shard.file.url) or ".tar"]
 
 
+def is_corpus(shard: Shard) -> bool:
+    """Whether its members are the fields of records, and not files."""
+    return format_of(shard) is not tar_shards
+
+
 @contextmanager
 def member_reader(shard: Shard) -> Iterator[Callable[[Member], bytes]]:
     """Reads members, and makes sure that they are still the ones that were indexed."""
-    changed = DataAssetsError(
-        f"{shard.name} changed after it was indexed. Materialize again once it is in place."
-    )
+    changed = f"{shard.name} changed after it was indexed. Materialize again once it is in place."
 
     def read(member: Member) -> bytes:
-        file.seek(member.offset)
-        data = file.read(member.size)
-        if checksum(data) != member.digest:
-            raise changed
+        data = unchecked(member)
+        if data is None or checksum(data) != member.digest:
+            raise DataAssetsError(changed)
         return data
 
     try:
-        with format_of(shard).unpacked(shard) as file:
+        with format_of(shard).reader(shard) as unchecked:
             yield read
     except BrokenShard:
-        raise changed from None
+        raise DataAssetsError(changed) from None

@@ -1,5 +1,7 @@
 """Finds what `input:` names in a sample: a kind, an extension or a metadata field."""
 
+import itertools
+import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ KINDS = {
     "array": {"npy"},
     "text": {"txt", "text", "md"},
 }
+_VIEW = re.compile(rf"([0-9]{{1,9}})\.(?:{'|'.join(KINDS['image'])})", re.IGNORECASE)
 
 
 class Source(NamedTuple):
@@ -49,7 +52,12 @@ def find_input(sample: Sample, name: str, claimed: Collection[str] = ()) -> Sour
         return None if value is None else Source(value=value)
     found = members_of(sample, name)
     if name == "views":
+        for pair in itertools.pairwise(found):
+            if _view_number(pair[0]) == _view_number(pair[1]):
+                raise _ambiguous(sample, "view", *pair)
         return Source(tuple(found)) if found else None
+    if not found and name == "audio":
+        found = members_of(sample, "video")  # For its sound track.
     if len(found) == 1:
         return Source(tuple(found))
     if not found and name in KINDS:
@@ -60,24 +68,26 @@ def find_input(sample: Sample, name: str, claimed: Collection[str] = ()) -> Sour
             if kind_of(member.extension) == name and member.extension.lower() not in claimed
         ]
     if len(found) > 1:
-        first, second = (f"{sample.key}.{member.extension}" for member in found[:2])
-        raise BrokenShard(
-            f'holds both {first} and {second}, so the "{name}" of sample {sample.key} is '
-            "ambiguous (a key ends at the first dot). Name one extension as the input, or give "
-            'each sample its own key, as "data-assets pack" does.'
-        )
+        raise _ambiguous(sample, name, *found[:2])
     return None
 
 
 def members_of(sample: Sample, name: str) -> list[Member]:
     """The members of a kind or with an extension, whatever their letter case."""
     if name == "views":
-        numbered = [
-            (int(number), member)
-            for member in sample.members
-            for number, _, extension in [member.extension.partition(".")]
-            if number.isdecimal() and extension.lower() in KINDS["image"]
-        ]
-        return [member for _, member in sorted(numbered)]
+        views = (member for member in sample.members if _VIEW.fullmatch(member.extension))
+        return sorted(views, key=_view_number)
     extensions = KINDS.get(name, {name})
     return [member for member in sample.members if member.extension.lower() in extensions]
+
+
+def _view_number(member: Member) -> int:
+    return int(member.extension.partition(".")[0])
+
+
+def _ambiguous(sample: Sample, name: str, first: Member, second: Member) -> BrokenShard:
+    return BrokenShard(
+        f"holds both {sample.key}.{first.extension} and {sample.key}.{second.extension}, so the "
+        f'"{name}" of sample {sample.key} is ambiguous (a key ends at the first dot). Name one '
+        'extension as the input, or give each sample its own key, as "data-assets pack" does.'
+    )

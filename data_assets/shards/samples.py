@@ -1,11 +1,15 @@
 """What a shard holds: samples, each with members and metadata."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from data_assets.errors import Rejected
+from data_assets.shards.limits import DEFAULT_LIMITS, Limits, OverLimit
 from data_assets.storage import Entry
+
+COPY_AGAIN = 'Copy the shard again, or remove it from "shards".'
 
 
 class Shard(NamedTuple):
@@ -17,10 +21,24 @@ class Shard(NamedTuple):
 
 class Member(NamedTuple):
     extension: str
-    """All after the first dot of the file's name, as it was written."""
+    """All after the first dot of the file's name, as it was written; in a corpus, the field."""
     offset: int
     size: int
     digest: str
+
+
+Reader = Callable[[Member], bytes | None]
+"""Gives the bytes that now lie where a member did, or None if there are none."""
+
+
+class Wanted(NamedTuple):
+    """What a dataset asks of its shards."""
+
+    texts: tuple[str, ...] = ("text",)
+    """The fields of a corpus that become members."""
+    meta: tuple[str, ...] = ()
+    """The fields of a corpus that become metadata."""
+    limits: Limits = DEFAULT_LIMITS
 
 
 @dataclass(slots=True)
@@ -47,10 +65,17 @@ class Sample:
 
 @dataclass
 class Scan:
-    samples: list[Sample] = field(default_factory=list)
+    samples: Iterable[Sample] = field(default_factory=list)
+    """May be read only once. The other fields are complete when it has been."""
     warnings: list[str] = field(default_factory=list)
     """Each continues a sentence that starts with the shard's name."""
     terminated: bool = True
+    limited: bool = False
+    """Whether higher limits would give another result."""
+
+    def reject(self, sample: Sample, what: str, reason: Rejected) -> None:
+        sample.problem = f"{what} {reason}"
+        self.limited |= isinstance(reason, OverLimit)
 
 
 class BrokenShard(Exception):

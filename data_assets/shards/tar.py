@@ -10,14 +10,14 @@ from typing import BinaryIO, NamedTuple
 
 import xxhash
 
-from data_assets.shards.samples import BrokenShard
+from data_assets.shards.limits import DEFAULT_LIMITS, Limits
+from data_assets.shards.samples import COPY_AGAIN, BrokenShard
 
 BLOCK = 512
 _ZEROS = bytes(BLOCK)
 _MOST_PADDING = 4 << 20  # Downloaders fill a file with zeros ahead of its data.
 _MOST_HEADER = 1 << 20
 _READ = 1 << 20
-_COPY_AGAIN = 'Copy the shard again, or remove it from "shards".'
 _PAX_RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
 
 
@@ -27,7 +27,7 @@ class TarFile(NamedTuple):
     size: int
     digest: str
     data: bytes | None = None
-    """The bytes of a `.json` file."""
+    """The bytes of a `.json` file that is within the limit for documents."""
     link: str | None = None
     """The target of a link that leads to no bytes in the archive."""
 
@@ -35,8 +35,8 @@ class TarFile(NamedTuple):
 class TarWalker:
     """Iterates over the files of an archive, reading it once, front to back."""
 
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: BinaryIO, limits: Limits = DEFAULT_LIMITS) -> None:
+        self._stream, self._limits = stream, limits
         self._offset = 0
         self.terminated = False
         """Whether end-of-archive blocks followed the last file."""
@@ -74,7 +74,7 @@ class TarWalker:
             if self._offset - start > _MOST_PADDING:
                 raise BrokenShard(
                     f"holds only zeros for megabytes from byte {start:,}, as an unfinished "
-                    f"download does. {_COPY_AGAIN}"
+                    f"download does. {COPY_AGAIN}"
                 )
         if len(header) < BLOCK:
             if any(header):
@@ -104,8 +104,11 @@ class TarWalker:
         return {} if kind == b"g" else records
 
     def _file(self, name: str, size: int) -> TarFile:
-        offset, hasher = self._offset, xxhash.xxh3_128()
-        kept: list[bytes] | None = [] if name[-5:].lower() == ".json" else None
+        limits, offset, hasher = self._limits, self._offset, xxhash.xxh3_128()
+        if size > limits.member_bytes:
+            raise BrokenShard(f"holds {name} of {size:,} bytes, {limits.past('member_bytes')}.")
+        keep = name[-5:].lower() == ".json" and size <= limits.document_bytes
+        kept: list[bytes] | None = [] if keep else None
         for start in range(0, size, _READ):
             data = self._exactly(min(_READ, size - start), f"member {name}")
             hasher.update(data)
@@ -139,11 +142,11 @@ class TarWalker:
         return data
 
     def _cut(self, what: str) -> BrokenShard:
-        return BrokenShard(f"ends inside {what} (at byte {self._offset:,}). {_COPY_AGAIN}")
+        return BrokenShard(f"ends inside {what} (at byte {self._offset:,}). {COPY_AGAIN}")
 
     def _damaged(self, offset: int) -> BrokenShard:
         problem = f"has a damaged header at byte {offset:,}" if offset else "is not a tar archive"
-        return BrokenShard(f"{problem}. {_COPY_AGAIN}")
+        return BrokenShard(f"{problem}. {COPY_AGAIN}")
 
 
 def _name(header: bytes) -> bytes:

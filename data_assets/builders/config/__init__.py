@@ -2,6 +2,8 @@
 
 from data_assets.builders.config.load import load_config
 from data_assets.builders.config.schema import (
+    WHOLE,
+    ClipConfig,
     Config,
     DatasetConfig,
     LatentConfig,
@@ -9,4 +11,13 @@ from data_assets.builders.config.schema import (
     TokensConfig,
 )
 
-__all__ = ["Config", "DatasetConfig", "LatentConfig", "SplitsConfig", "TokensConfig", "load_config"]
+__all__ = [
+    "WHOLE",
+    "ClipConfig",
+    "Config",
+    "DatasetConfig",
+    "LatentConfig",
+    "SplitsConfig",
+    "TokensConfig",
+    "load_config",
+]

@@ -22,13 +22,15 @@ class BuiltIn(NamedTuple):
     library: str | None
     """What loads its model."""
     kinds: tuple[str, ...]
-    """The kinds of input that it takes. The first is the default input."""
+    """The kinds of input that it takes; "meta" is a field. The first is the default input."""
     options: type[Section] = NoOptions
 
 
 # Each is the function `build` in the module of that name in `latents/encoders`.
 BUILT_IN = {
-    "vae": BuiltIn(1, "diffusers", ("image",)),
-    "vision": BuiltIn(1, "transformers", ("image",)),
-    "text": BuiltIn(1, "transformers", ("text",), TextOptions),
+    "vae": BuiltIn(1, "diffusers", ("image", "video", "views")),
+    "vision": BuiltIn(1, "transformers", ("image", "video", "views")),
+    "audio": BuiltIn(1, "transformers", ("audio",)),
+    "text": BuiltIn(1, "transformers", ("text", "meta"), TextOptions),
+    "identity": BuiltIn(1, None, ("array", "image", "video", "views", "audio", "meta")),
 }

@@ -1,5 +1,6 @@
 """Reads a config file, and points at the key and the line of whatever is wrong in it."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,19 @@ from data_assets.builders.config.section import BadKey
 from data_assets.errors import DataAssetsError
 
 _MOST_VALUES = 1_000_000  # A few lines of nested aliases can stand for billions.
+# Web pages put them where code has spaces. YAML would take one for part of a key.
+_NO_BREAK_SPACE = re.compile(rb" *(- *|[\w-]+: *)?\xc2\xa0")
 
 
 def load_config(path: Path) -> Config:
     try:
         data = path.read_bytes()
+        for number, text in enumerate(data.splitlines(), 1):
+            if _NO_BREAK_SPACE.match(text):
+                raise DataAssetsError(f"{path}, line {number}: replace the no-break space.")
         tree = yaml.compose(data, yaml.SafeLoader)
         _check_tree(tree, path)
-        content = yaml.safe_load(data)
+        content = tree and yaml.SafeLoader("").construct_document(tree)
     except (FileNotFoundError, IsADirectoryError):
         raise DataAssetsError(
             f'There is no config file at {path}. Name one with --config, or run "data-assets demo" '
@@ -30,7 +36,7 @@ def load_config(path: Path) -> Config:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise DataAssetsError(
             f"{path}, line {line}: {error.problem}. This is not valid YAML: indent with spaces, "
-            "and put quotes around values that start with * or stand in brackets with { or :."
+            "and put quotes around values that start with * or @, or stand in brackets with { or :."
         ) from None
     except yaml.reader.ReaderError as error:
         raise DataAssetsError(
@@ -49,13 +55,19 @@ def load_config(path: Path) -> Config:
 
 
 def _check_tree(tree: yaml.Node | None, path: Path) -> None:
-    """Refuses a repeated key, of which YAML would keep the last and drop the rest."""
+    """Refuses what YAML would misread in silence, such as a repeated key."""
     pending = [tree]
     for _ in range(_MOST_VALUES):
         if not pending:
             return
         node = pending.pop()
-        if isinstance(node, yaml.SequenceNode):
+        if isinstance(node, yaml.ScalarNode):
+            if node.tag.endswith(":timestamp"):  # A folder named for a day is text.
+                node.tag = yaml.SafeLoader.DEFAULT_SCALAR_TAG
+            if not node.style and node.value.startswith(("\u201c", "\u2018", "\u201e")):
+                line = node.start_mark.line + 1
+                raise DataAssetsError(f'{path}, line {line}: replace the curly quotes with ".')
+        elif isinstance(node, yaml.SequenceNode):
             pending += node.value
         elif isinstance(node, yaml.MappingNode):
             lines: dict[str, int] = {}

@@ -14,18 +14,41 @@ from pydantic import (
     model_validator,
 )
 
+from data_assets.builders.config.conditions import parse_condition
+from data_assets.builders.config.cron import checked_cron
 from data_assets.builders.config.encoders import BUILT_IN
 from data_assets.builders.config.launcher import LauncherConfig
+from data_assets.builders.config.limits import LimitsConfig
 from data_assets.builders.config.section import BadKey, Count, Section, Strings
 from data_assets.builders.config.sensor import SensorConfig
 from data_assets.errors import choices
 from data_assets.shards.inputs import META, kind_of
+from data_assets.shards.limits import DEFAULT_LIMITS
 
 TOKENS = "tokenized_chunks"
 """The name of the tokens asset, where assets are listed by name."""
 
 # Batches use these keys beside the assets' names.
-_RESERVED = {"id", "meta", "valid", "present", "source", "input", "views", "dropped", TOKENS}
+_RESERVED = {
+    "id",
+    "meta",
+    "valid",
+    "present",
+    "source",
+    "input",
+    "view_ids",
+    "view_valid",
+    "dropped",
+    TOKENS,
+}
+_RESERVED |= {"view_ids", "view_valid"}
+
+# The kinds of input that each of these keys applies to.
+_APPLIES_TO = {
+    **dict.fromkeys(["size", "buckets", "fit"], ("image", "video", "views")),
+    **dict.fromkeys(["fps", "frames"], ("video",)),
+    **dict.fromkeys(["sample_rate", "channels"], ("audio",)),
+}
 
 
 def asset_path(asset: str) -> str:
@@ -37,11 +60,27 @@ def _input(name: str) -> str:
     return name if name.startswith(META) else name.lower().removeprefix(".")
 
 
+def _size(given: Any) -> Any:
+    if type(given) is int:
+        return given, given
+    if not isinstance(given, list | tuple) or len(given) != 2:
+        raise ValueError(f"should be N or [height, width], not {given!r:.60}.")
+    return given
+
+
+def _bucket(given: Any) -> Any:
+    if not isinstance(given, list | tuple) or len(given) not in (2, 3):
+        raise ValueError(
+            f"should be [height, width] or [frames, height, width], not {given!r:.60}."
+        )
+    return given
+
+
 Input = Annotated[str, AfterValidator(_input)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Size = Annotated[
-    tuple[Count, Count], BeforeValidator(lambda n: (n, n) if isinstance(n, int) else n)
-]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Size = Annotated[tuple[Count, Count], BeforeValidator(_size)]
+Bucket = Annotated[tuple[Count, ...], BeforeValidator(_bucket)]
 FloatType = Literal["float32", "float16", "bfloat16"]
 
 
@@ -54,8 +93,12 @@ class LatentConfig(Section):
     input: Strings = Field([], validate_default=True)
     required: bool = True
     size: Size | None = None
-    buckets: Annotated[list[Size], Field(min_length=1)] | None = None
+    buckets: Annotated[list[Bucket], Field(min_length=1)] | None = None
     fit: Literal["cover", "stretch"] = "cover"
+    fps: Positive | None = None
+    frames: Count | None = None
+    sample_rate: Annotated[Count, Field(ge=1000, le=1_000_000)] | None = None
+    channels: Annotated[Count, Field(le=2)] | None = None
     dtype: FloatType | None = None
     precision: FloatType = "float32"
     batch_size: Count = 32
@@ -88,18 +131,27 @@ class LatentConfig(Section):
                 raise ValueError("a custom encoder needs one, such as image or meta.caption.")
             return names
         first, *others = names or built_in.kinds[:1]
-        kind = "text" if first.startswith(META) else kind_of(first)
+        kind = "meta" if first.startswith(META) else kind_of(first)
         if others or kind not in built_in.kinds:
-            raise ValueError(
-                f'"{encoder}" takes one input, of kind {" or ".join(built_in.kinds)}. '
-                "For a metadata field, write meta.FIELD."
-            )
+            kinds = " or ".join(kind for kind in built_in.kinds if kind != "meta")
+            field = " For a metadata field, write meta.FIELD." if "meta" in built_in.kinds else ""
+            raise ValueError(f'"{encoder}" takes one input, of kind {kinds}.{field}')
         return [first]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.size and self.buckets:
             raise BadKey("buckets", 'give either "size" or "buckets".')
+        for key, kinds in _APPLIES_TO.items():
+            if getattr(self, key) not in (None, "cover") and not self.kinds & set(kinds):
+                raise BadKey(key, f"applies only to an input of kind {' or '.join(kinds)}.")
+        if 3 in (lengths := set(map(len, self.buckets or []))):
+            if "video" not in self.kinds or 2 in lengths:
+                raise BadKey("buckets", "either all have frames, for a video, or none has.")
+            if self.frames:
+                raise BadKey("frames", "the buckets give the frames already. Remove this key.")
+        if self.encoder == "identity" and self.model:
+            raise BadKey("model", '"identity" has no model. Remove this key.')
         if self.model is None:
             if self.encoder in BUILT_IN and BUILT_IN[self.encoder].library:
                 raise BadKey("model", f'"{self.encoder}" needs a hub name or a folder here.')
@@ -107,12 +159,33 @@ class LatentConfig(Section):
                 raise BadKey("model", 'is needed with "subfolder" or "revision".')
         return self
 
+    @property
+    def kinds(self) -> set[str | None]:
+        return set(map(kind_of, self.input))
+
+    @property
+    def timed(self) -> bool:
+        """Whether it reads audio or video."""
+        return bool(self.kinds & {"audio", "video"})
+
     @classmethod
     def hint(cls, key: str, given: Mapping[str, Any]) -> str | None:
         built_in = BUILT_IN.get(str(given.get("encoder")))
         if built_in and key in built_in.options.model_fields:
             return f'It is an option of the encoder: write "options: {{{key}: ...}}".'
+        if key in ("clip", *ClipConfig.model_fields):
+            return (
+                'All assets share one span: set "clip: {start: ..., seconds: ...}" on the dataset.'
+            )
         return None
+
+
+class ClipConfig(Section):
+    start: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    seconds: Positive | None = None
+
+
+WHOLE = ClipConfig()
 
 
 class TokensConfig(Section):
@@ -121,6 +194,13 @@ class TokensConfig(Section):
     revision: str | None = None
     input: Input = "text"
     eos: str | None = None
+
+    @field_validator("input")
+    @classmethod
+    def _is_text(cls, name: str) -> str:
+        if kind_of(name) not in ("text", None):
+            raise ValueError(f'"{name}" is not text. For a field of that name, write meta.{name}.')
+        return name
 
 
 class SplitsConfig(Section):
@@ -146,6 +226,9 @@ class DatasetConfig(Section):
     shards: Strings = Field(min_length=1)
     allow_unterminated: bool = False
     meta: Strings = Field([])
+    filter: Strings = Field([])
+    clip: ClipConfig = WHOLE
+    limits: LimitsConfig = DEFAULT_LIMITS
     latents: dict[str, LatentConfig] = Field({})
     tokens: TokensConfig | None = None
     splits: SplitsConfig = SplitsConfig.model_validate({})
@@ -159,6 +242,36 @@ class DatasetConfig(Section):
         if taken := sorted(_RESERVED & latents.keys()):
             raise BadKey(taken[0], "this name has another use in batches. Choose another.")
         return latents
+
+    @field_validator("filter")
+    @classmethod
+    def _conditions(cls, texts: list[str]) -> list[str]:
+        for number, text in enumerate(texts):
+            try:
+                parse_condition(text)
+            except ValueError as error:
+                raise BadKey(str(number) if len(texts) > 1 else (), str(error)) from None
+        return texts
+
+    @model_validator(mode="after")
+    def _within_the_clip(self) -> Self:
+        seconds = self.clip.seconds
+        if seconds and seconds > self.limits.seconds:
+            raise BadKey(("clip", "seconds"), f"is {self.limits.past('seconds')}.")
+        for name, latent in self.latents.items():
+            if latent.encoder == "audio" and seconds is None:
+                raise BadKey(
+                    ("latents", name), 'needs a duration. Set "clip: {seconds: N}" on the dataset.'
+                )
+            longest = max((b[0] for b in latent.buckets or [] if len(b) == 3), default=0)
+            frames = latent.frames or longest
+            if seconds and latent.fps and (frames - 1) / latent.fps > seconds:
+                raise BadKey(
+                    ("latents", name, "fps"),
+                    f"{frames} frames at this rate outlast the clip of {seconds:g} seconds. "
+                    'Take fewer frames, or lengthen the dataset\'s "clip".',
+                )
+        return self
 
     @property
     def inputs(self) -> dict[str, list[str]]:
@@ -174,7 +287,7 @@ class DatasetConfig(Section):
 class Config(Section):
     store: str = Field("store", min_length=1)
     launcher: LauncherConfig = LauncherConfig()
-    schedule: str | None = None
+    schedule: Annotated[str, AfterValidator(checked_cron)] | None = None
     sensor: SensorConfig = SensorConfig()
     datasets: dict[str, DatasetConfig] = Field(min_length=1)
 

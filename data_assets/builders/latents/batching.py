@@ -3,11 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
-
-T = TypeVar("T")
 
 _WAITING_BATCHES = 16
 _WAITING_BYTES = 1 << 29
@@ -20,15 +18,24 @@ class Item(NamedTuple):
     facts: dict[str, np.ndarray]
 
 
-def ahead(jobs: Iterable[Callable[[], T]], threads: int, depth: int) -> Iterator[T]:
-    """The results of `jobs`, in order, with up to `depth` of them under way."""
-    pending: deque[Future[T]] = deque()
+Job = tuple[int, Callable[[], Item | None]]
+"""The number of bytes that have been read for a sample, and the call that decodes them."""
+
+
+def ahead(jobs: Iterable[Job], threads: int, depth: int) -> Iterator[Item]:
+    """The items of `jobs`, in order. Up to `depth` are under way; fewer if they are large."""
+    pending: deque[Future[Item | None]] = deque()
+    read, decoded = 1, None
     with ThreadPoolExecutor(threads) as pool:
-        for job in jobs:
+        for size, job in jobs:
             pending.append(pool.submit(job))
-            if len(pending) > depth:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+            read = max(read, size)
+            fitting = 0 if decoded is None else _WAITING_BYTES // (read + decoded)
+            while len(pending) > max(threads, min(depth, fitting)):
+                if item := pending.popleft().result():
+                    decoded = max(decoded or 0, _bytes(item))
+                    yield item
+        yield from filter(None, (future.result() for future in pending))
 
 
 def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

@@ -10,16 +10,19 @@ import numpy as np
 import torch
 
 from data_assets.builders.build import Build, Indexed
-from data_assets.builders.latents.batching import Item, ahead, batches
+from data_assets.builders.config import DatasetConfig
+from data_assets.builders.latents.batching import Item, Job, ahead, batches
 from data_assets.builders.latents.encoder import Encoder, Tensors, dtype_name
 from data_assets.builders.latents.part import PartWriter
 from data_assets.builders.media import decode
+from data_assets.builders.media.reasons import Absent
 from data_assets.builders.selection import select
 from data_assets.builders.snapshot.checks import NOT_FINITE
 from data_assets.errors import DataAssetsError, Rejected
 from data_assets.shards.formats import member_reader
-from data_assets.shards.index import read_index
+from data_assets.shards.index import iter_index
 from data_assets.shards.inputs import Source
+from data_assets.shards.limits import OverLimit
 from data_assets.store import Record, Store
 from data_assets.store.tensors import INPUT
 
@@ -31,16 +34,29 @@ def encode_shard(
 ) -> Record:
     """Calls `advance` with the number of samples after each batch."""
     began = time.monotonic()
-    samples = read_index(build.store, indexed.index)
     # An encoder that draws random numbers then gives the same part on any rank.
     torch.manual_seed(int(indexed.inputs[asset]["digest"][:15], 16))
-    with part_writer(build.store, len(samples)) as part, member_reader(indexed.shard) as read:
-        jobs = (
-            partial(_decode, encoder, part, at, sources, [[*map(read, s.members)] for s in sources])
-            for at, sources in select(samples, build.config, asset)
-        )
-        items = ahead(jobs, torch.get_num_threads(), 2 * encoder.batch_size)
-        for batch in batches(filter(None, items), encoder.batch_size):
+    with part_writer(build.store, indexed.samples) as part, member_reader(indexed.shard) as read:
+
+        def item_of(at: int, sources: list[Source], members: list[list[bytes]]) -> Item | None:
+            try:
+                return _decode(encoder, build.config, at, sources, members)
+            except Absent:
+                return None
+            except Rejected as reason:
+                part.reject(at, str(reason))
+                if isinstance(reason, OverLimit):
+                    build.note_limited(indexed, asset)
+                return None
+
+        def jobs() -> Iterator[Job]:
+            for at, sources in select(iter_index(build.store, indexed.index), build.config, asset):
+                members = [[*map(read, source.members)] for source in sources]
+                size = sum(len(data) for some in members for data in some)
+                yield size, partial(item_of, at, sources, members)
+
+        items = ahead(jobs(), torch.get_num_threads(), 2 * encoder.batch_size)
+        for batch in batches(items, encoder.batch_size):
             for done, tensors in _encode(batch, encoder):
                 _keep_finite(done, tensors, part)
             advance(len(batch))
@@ -65,18 +81,17 @@ def part_writer(store: Store, positions: int) -> Iterator[PartWriter]:
 
 def _decode(
     encoder: Encoder,
-    part: PartWriter,
+    dataset: DatasetConfig,
     position: int,
     sources: Sequence[Source],
     members: Sequence[Sequence[bytes]],
-) -> Item | None:
+) -> Item:
     config, item = encoder.config, Item(position, [], {})
     for name, source, data in zip(config.input, sources, members, strict=True):
         try:
-            value, facts = decode(name, data, source.value, config)
+            value, facts = decode(name, data, source.value, config, dataset.clip, dataset.limits)
         except Rejected as reason:
-            part.reject(position, f"its {name} {reason}")
-            return None
+            raise type(reason)(f"its {name} {reason}") from None
         if not (config.size or config.buckets) and (prepare := encoder.extra("prepare")):
             value, facts = prepare(value), {"original_size": facts["original_size"]}
         item.values.append(value)
@@ -88,8 +103,9 @@ def _encode(batch: list[Item], encoder: Encoder) -> Iterator[tuple[list[Item], T
     """Encodes the batch, in smaller pieces from now on if the device runs out of memory."""
     while batch:
         piece = batch[: encoder.batch_size]
+        facts = ([item.facts[name] for item in piece] for name in encoder.extra("facts") or ())
         try:
-            tensors = encoder(list(zip(*(item.values for item in piece), strict=True)))
+            tensors = encoder([*zip(*(item.values for item in piece), strict=True), *facts])
         except torch.OutOfMemoryError as error:
             if len(piece) == 1:
                 raise DataAssetsError(

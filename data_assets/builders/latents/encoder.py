@@ -14,6 +14,7 @@ from data_assets.builders.config import LatentConfig
 from data_assets.builders.config.encoders import BUILT_IN
 from data_assets.builders.recipes import Recipe
 from data_assets.errors import DataAssetsError
+from data_assets.shards.inputs import kind_of
 from data_assets.store.tensors import BARE, DTYPES
 
 Tensors = dict[str, torch.Tensor]
@@ -33,6 +34,11 @@ class Encoder:
         if not callable(self.model):
             raise DataAssetsError(f'"{config.encoder}" must return a callable that takes a batch.')
         self._autocast = config.precision != "float32" and "precision" not in arguments
+        settings = self.extra("settings") or {}
+        for key, value in settings.items():
+            if getattr(config, key) not in (None, value):
+                raise DataAssetsError(f'"{config.model}" takes "{key}: {value}". Remove that key.')
+        self.config = config.model_copy(update=settings)
 
     def extra(self, name: str) -> Any:
         """An optional attribute of a built-in encoder, or None."""
@@ -124,6 +130,8 @@ def _arguments(factory: Callable[..., Any], config: LatentConfig, recipe: Recipe
     if model := recipe.model:
         arguments["model"] = model.name
         offered |= {"subfolder": model.subfolder, "revision": model.revision}
+    if config.encoder in BUILT_IN:
+        offered["kind"] = kind_of(config.input[0])
     if recipe.tokenizer:
         arguments["tokenizer"] = recipe.tokenizer
     # What the user set is passed in any case: a factory that cannot take it must not ignore it.

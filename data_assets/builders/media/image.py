@@ -1,72 +1,98 @@
-"""Images: upright, RGB, and fitted to a size or to the nearest bucket."""
+"""Images and the views of a scene: upright, RGB, and fitted to a size or to a bucket."""
 
 import io
-import math
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from data_assets.builders.config import LatentConfig
+from data_assets.builders.media.geometry import Facts, Fit, Turn, nearest_bucket, require_pixels
 from data_assets.errors import Rejected
+from data_assets.shards.limits import DEFAULT_LIMITS, Limits
+
+# Pillow's own limit is one for the process, and would overrule a dataset's higher one.
+Image.MAX_IMAGE_PIXELS = None
 
 # Pillow would also run Ghostscript on what looks like PostScript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "BMP", "GIF")
-_QUARTER_TURNS = (5, 6, 7, 8)
+_EXIF_TURNS = {
+    2: Turn(flip_x=True),
+    3: Turn(flip_y=True, flip_x=True),
+    4: Turn(flip_y=True),
+    5: Turn(swap=True),
+    6: Turn(swap=True, flip_x=True),
+    7: Turn(swap=True, flip_y=True, flip_x=True),
+    8: Turn(swap=True, flip_y=True),
+}
 
-Size = tuple[int, int]
-"""Height and width."""
 
-
-def decode_image(data: bytes, config: LatentConfig) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+def decode_image(
+    data: bytes, config: LatentConfig, limits: Limits = DEFAULT_LIMITS
+) -> tuple[np.ndarray, Facts]:
     """`uint8 [3, H, W]`, with the `original_size`, the `resized_size` and the `crop`'s corner."""
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-        original = (image.width, image.height) if turned else (image.height, image.width)
-        target = config.size or nearest_bucket(original, config.buckets or [original])
-        resized = target if config.fit == "stretch" else cover(original, target)
+        require_pixels(image.width * image.height, limits)
+        turn = _turn(image)
+        original = turn.size((image.height, image.width))
+        *_, height, width = config.size or nearest_bucket(original, config.buckets or [original])
+        fit = Fit.of(original, (height, width), config)
         # JPEGs decode much faster at a fraction of their size. Twice the need keeps the quality.
-        height, width = resized[::-1] if turned else resized
-        image.draft(None, (2 * width, 2 * height))
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        image = _rgb(image)
-    except MemoryError:
+        height, width = turn.size(fit.resized)
+        draft = image.draft(None, (2 * width, 2 * height))
+        image = rgb(image)
+    except (MemoryError, Rejected):
         raise
     except Image.UnidentifiedImageError:
         raise Rejected("cannot be decoded: it is not an image in a known format") from None
     except Exception as error:  # Pillow's decoders raise errors of many types.
         raise Rejected(f"cannot be decoded: {error}") from None
-    top, left = (resized[0] - target[0]) // 2, (resized[1] - target[1]) // 2
-    y, x = image.height / resized[0], image.width / resized[1]
-    right, bottom = (left + target[1]) * x, (top + target[0]) * y
-    box = (left * x, top * y, min(right, image.width), min(bottom, image.height))
-    image = image.resize(target[::-1], Image.Resampling.BICUBIC, box)
-    facts = {"original_size": original, "resized_size": resized, "crop": (top, left)}
-    return np.asarray(image).transpose(2, 0, 1), {k: np.array(v) for k, v in facts.items()}
+    # The last row and column of a draft are only partly picture.
+    across, down = draft[1][2:] if draft else image.size
+    (top, left), (rows, columns) = fit.stored_corner(turn), turn.size(fit.target)
+    x, y = across / width, down / height
+    box = (left * x, top * y, min((left + columns) * x, across), min((top + rows) * y, down))
+    image = image.resize((columns, rows), Image.Resampling.BICUBIC, box)
+    return turn.upright(np.asarray(image)), fit.facts
 
 
-def nearest_bucket(size: Size, buckets: Sequence[Size]) -> Size:
-    """By aspect ratio and, among buckets of one ratio, by area."""
+def decode_views(
+    files: Sequence[bytes], config: LatentConfig, limits: Limits
+) -> tuple[np.ndarray, Facts]:
+    """`uint8 [V, 3, H, W]`, and each view's facts. The first view chooses the scene's bucket."""
+    views: list[tuple[np.ndarray, Facts]] = []
+    for number, data in enumerate(files, 1):
+        try:
+            views.append(decode_image(data, config, limits))
+        except Rejected as reason:
+            raise type(reason)(f"include one ({number} of {len(files)}) that {reason}") from None
+        first, size = views[0][0].shape[1:], views[-1][0].shape[1:]
+        if size != first:
+            raise Rejected(f'differ in size ({list(first)} and {list(size)}); set "size"')
+        require_pixels(len(files) * size[0] * size[1], limits, "come to")
+        if config.buckets:
+            config = config.model_copy(update={"size": size, "buckets": None})
+    facts = {name: np.stack([facts[name] for _, facts in views]) for name in views[0][1]}
+    return np.stack([pixels for pixels, _ in views]), facts
 
-    def distance(bucket: Size) -> tuple[float, float]:
-        ratio = bucket[0] * size[1] / (bucket[1] * size[0])
-        return abs(math.log(ratio)), abs(math.log(math.prod(bucket) / math.prod(size)))
 
-    return min(buckets, key=distance)
-
-
-def cover(size: Size, target: Size) -> Size:
-    """The smallest size of the same aspect ratio that covers the target."""
-    scale = max(target[0] / size[0], target[1] / size[1])
-    return max(target[0], round(size[0] * scale)), max(target[1], round(size[1] * scale))
-
-
-def _rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16 bits at 255.
-        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+def rgb(image: Image.Image) -> Image.Image:
+    """Eight bits a channel, on white."""
+    image.load()
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
+        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise Rejected(f"has values outside 0 to {white}, which is white; store it as .npy")
+        grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+        grey[values == image.info.get("transparency")] = 255
+        image = Image.fromarray(grey)
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _turn(image: Image.Image) -> Turn:
+    if image.format == "TIFF":  # Pillow turns these itself.
+        return Turn()
+    return _EXIF_TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1), Turn())

@@ -2,17 +2,20 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from data_assets.builders.build import Indexed
 from data_assets.builders.config import DatasetConfig
 from data_assets.builders.config.schema import TOKENS
+from data_assets.builders.selection import is_filtered
 from data_assets.builders.splits import content_digest, split_at, split_hash
 from data_assets.errors import Rejected
-from data_assets.shards.index import read_index
+from data_assets.shards.index import iter_index
 from data_assets.shards.inputs import find_input
 from data_assets.shards.samples import Sample
 from data_assets.store import Record, Store, digest
@@ -22,91 +25,120 @@ Parts = Mapping[str, Record | None]
 
 Row = dict[str, Any]
 
+_BATCH = 2048
+
 
 def rows_address(indexed: Indexed, config: DatasetConfig, parts: Parts) -> str:
     ledgers = {asset: part and part["ledger"] for asset, part in parts.items()}
     required = {name: latent.required for name, latent in config.latents.items()}
     rule = config.splits.model_dump()
-    return digest("rows", indexed.index, ledgers, config.inputs, required, rule, config.meta)
+    asked = config.inputs, required, rule, config.meta, config.filter
+    return digest("rows", indexed.index, ledgers, *asked)
 
 
 def write_rows(store: Store, indexed: Indexed, config: DatasetConfig, parts: Parts) -> Record:
-    ledgers = {
-        asset: store.read_table(part["ledger"]).to_pydict() for asset, part in parts.items() if part
-    }
-    samples = read_index(store, indexed.index)
-    rows = [_row(position, sample, config, ledgers) for position, sample in enumerate(samples)]
-    kept = sorted((row for row in rows if row["split"]), key=_group)
-    rejected = [row for row in rows if not row["split"]]
-    path, size = store.add_table(pa.Table.from_pylist(kept + rejected, _schema(config)))
-    groups, start = [], 0
-    for (split, files), run in itertools.groupby(kept, _group):
-        count = len(list(run))
-        numbers = dict(zip(sorted(config.latents), files, strict=True))
-        groups.append({"split": split, "start": start, "count": count, "files": numbers})
-        start += count
-    accepted = [samples[row["position"]] for row in kept]
+    """Rows become columns a batch at a time: a corpus shard can have millions."""
+    schema, files = _schema(config), [f"file.{name}" for name in sorted(config.latents)]
+    working = pa.schema([*schema, *((name, pa.int32()) for name in files)])
+    types: dict[str, set[str]] = {name: set() for name in config.meta}
+    rows, batches = _rows(store, indexed, config, parts, types), []
+    while batch := list(itertools.islice(rows, _BATCH)):
+        batches.append(pa.RecordBatch.from_pylist(batch, working))
+    # The sort is stable, and puts the rejected rows, which have no split, last.
+    table = pa.Table.from_batches(batches, working)
+    table = table.sort_by([(name, "ascending") for name in ("split", *files)])
+    path, size = store.add_table(table.select(schema.names))
+    kept = table.slice(0, len(table) - table["split"].null_count)
+    groups = [
+        {
+            "split": kept["split"][start].as_py(),
+            "start": start,
+            "count": stop - start,
+            "files": {name: kept[f"file.{name}"][start].as_py() for name in sorted(config.latents)},
+        }
+        for start, stop in _runs(kept, [(name, name) for name in ("split", *files)])
+    ]
     return {
         "files": {path: size},
         "rows": path,
         "groups": groups,
         "spans": _spans(kept) if config.tokens else [],
-        "rejected": len(rejected),
-        "filtered": 0,
-        "meta": {name: sorted({_type(s.get(name)) for s in accepted}) for name in config.meta},
+        "rejected": len(table) - len(kept),
+        "filtered": indexed.samples - len(table),
+        "meta": {name: sorted(seen) for name, seen in types.items()},
     }
 
 
-def _row(
-    position: int, sample: Sample, config: DatasetConfig, ledgers: Mapping[str, Mapping[str, Any]]
-) -> Row:
-    row: Row = {"key": sample.key, "position": position, "split": None, "files": []}
-    row["content"] = content_digest(sample, config.all_inputs)
-    for name in config.meta:
-        row[f"meta.{name}"] = None if (value := sample.get(name)) is None else json.dumps(value)
-    try:
-        if sample.problem:
-            raise Rejected(sample.problem)
-        for asset in config.inputs:
-            entry = {name: column[position] for name, column in ledgers.get(asset, {}).items()}
-            _place(row, asset, entry, sample, config)
-        row["split"] = split_at(split_hash(sample, config), config.splits)
-    except Rejected as reason:
-        row["reason"] = str(reason)
-    return row
+def _rows(
+    store: Store, indexed: Indexed, config: DatasetConfig, parts: Parts, types: dict[str, set[str]]
+) -> Iterator[Row]:
+    """One for each sample that is not filtered. Notes the `types` of the accepted ones' fields."""
+    inputs, claimed = config.inputs, config.all_inputs
+    ledgers = {asset: _entries(store, parts.get(asset)) for asset in inputs}
+    for position, sample in enumerate(iter_index(store, indexed.index)):
+        entries = {asset: next(ledger) for asset, ledger in ledgers.items()}
+        row: Row = {"key": sample.key, "position": position}
+        try:
+            if sample.problem:
+                raise Rejected(sample.problem)
+            if is_filtered(sample, config):
+                continue
+            places = [_place(asset, entries[asset], sample, config) for asset in inputs]
+            row["split"] = split_at(split_hash(sample, config), config.splits)
+        except Rejected as reason:
+            row["reason"] = str(reason).encode(errors="backslashreplace").decode()
+        else:
+            row.update(column for place in places for column in place.items())
+            for name, seen in types.items():
+                seen.add(_type(sample.get(name)))
+        row["content"] = content_digest(sample, claimed)
+        for name in config.meta:
+            row[f"meta.{name}"] = None if (value := sample.get(name)) is None else json.dumps(value)
+        yield row
 
 
-def _place(row: Row, asset: str, entry: Row, sample: Sample, config: DatasetConfig) -> None:
-    """Notes where the asset holds the sample, given the sample's entry in the part's ledger."""
+def _entries(store: Store, part: Record | None) -> Iterator[Row]:
+    """The rows of a part's ledger; with no part, empty ones."""
+    if part is None:
+        return itertools.repeat({})
+    batches = store.read_table(part["ledger"]).to_batches(_BATCH)
+    return (entry for batch in batches for entry in batch.to_pylist())
+
+
+def _place(asset: str, entry: Row, sample: Sample, config: DatasetConfig) -> Row:
+    """Where the asset holds the sample, given the sample's entry in the part's ledger."""
     if entry.get("reason"):
         raise Rejected(f"{asset}: {entry['reason']}")
     present = any(value is not None for value in entry.values())
     if not present and (asset == TOKENS or config.latents[asset].required):
-        names = (
-            name for name in config.inputs[asset] if not find_input(sample, name, config.all_inputs)
-        )
-        members = ", ".join(f".{member.extension}" for member in sample.members)
-        raise Rejected(f"{asset}: it has no {' and no '.join(names)} (its members: {members})")
+        names = config.inputs[asset]
+        lacking = [name for name in names if not find_input(sample, name, config.all_inputs)]
+        # With every member there, it is a video that lacks a track.
+        what = " and no ".join(lacking) or f"{' or no '.join(names)} track"
+        members = ", ".join(f".{member.extension}" for member in sample.members) or "none"
+        raise Rejected(f"{asset}: it has no {what} (its members: {members})")
     if asset == TOKENS:
-        row["token_start"], row["token_stop"] = entry["start"], entry["stop"]
-    else:
-        row["files"].append(entry["file"] if present else -1)
-        row[f"row.{asset}"] = entry.get("row")
+        return {"token_start": entry["start"], "token_stop": entry["stop"]}
+    return {f"file.{asset}": entry["file"] if present else -1, f"row.{asset}": entry.get("row")}
 
 
-def _group(row: Row) -> tuple[str, list[int]]:
-    return row["split"], row["files"]
-
-
-def _spans(rows: Iterable[Row]) -> list[list[Any]]:
+def _spans(rows: pa.Table) -> list[list[Any]]:
     """`[split, start, stop]`: one for each split, unless other assets have rejected documents."""
-    spans: list[list[Any]] = []
-    for split, start, stop in sorted((r["split"], r["token_start"], r["token_stop"]) for r in rows):
-        if spans and spans[-1][0] == split and spans[-1][2] == start:
-            spans[-1][2] = stop
-        else:
-            spans.append([split, start, stop])
-    return spans
+    rows = rows.select(["split", "token_start", "token_stop"])
+    rows = rows.sort_by([("split", "ascending"), ("token_start", "ascending")])
+    splits, starts, stops = rows.columns
+    return [
+        [splits[first].as_py(), starts[first].as_py(), stops[end - 1].as_py()]
+        for first, end in _runs(rows, [("split", "split"), ("token_stop", "token_start")])
+    ]
+
+
+def _runs(rows: pa.Table, links: Sequence[tuple[str, str]]) -> Iterator[tuple[int, int]]:
+    """The ranges in which each link's first column equals its second in the next row."""
+    if len(rows):
+        linked = [pc.equal(rows[this][:-1], rows[then][1:]).to_numpy() for this, then in links]
+        breaks = np.flatnonzero(~np.all(linked, axis=0)) + 1
+        yield from itertools.pairwise([0, *breaks.tolist(), len(rows)])
 
 
 def _type(value: Any) -> str:

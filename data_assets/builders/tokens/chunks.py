@@ -98,7 +98,9 @@ def _write_chunk(build: Build, indexed: Indexed, tokenizer: DocumentTokenizer) -
     }
 
 
-def _batches(build: Build, indexed: Indexed, reasons: list[str | None]) -> Iterator[list[_Document]]:
+def _batches(
+    build: Build, indexed: Indexed, reasons: list[str | None]
+) -> Iterator[list[_Document]]:
     """Documents, about a megabyte at a time. Notes why any cannot be read."""
     config, verbatim = build.config, is_corpus(indexed.shard)
     sources_of = selector(config, TOKENS)

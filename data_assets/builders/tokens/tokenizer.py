@@ -96,6 +96,8 @@ def _eos_id(tokenizer: Any, named: Any, suffix: list[int], model: str) -> int:
 def _without_special_tokens(tokenizer: Any, eos: int) -> Any:
     """A tokenizer for which a special token's spelling in a document is ordinary text."""
     spec = json.loads(tokenizer.to_str())
+    if spec["model"]["type"] == "BPE":
+        spec["model"]["dropout"] = None  # It would give other ids on each run.
     for token in spec["added_tokens"]:
         token["special"] |= token["id"] == eos
     if spec["model"]["type"] == "Unigram":

@@ -1,5 +1,10 @@
 """The built-in encoders. Each module has a factory, `build`, like that of a custom encoder.
 
-An encoder may also have the attributes `info` (JSON for the manifest), `empty` (a batch of one
-whose encoding is stored too) and `prepare` (run on each decoded image, in the decoding threads).
+A factory that names `kind` gets the kind of its input. An encoder may have these attributes:
+
+- `info`: JSON for the manifest.
+- `empty`: a batch of one whose encoding is stored too.
+- `prepare`: run on each decoded picture, in the decoding threads, where the config sets no size.
+- `settings`: config keys that the model decides, such as its `sample_rate`.
+- `facts`: the names of the input's facts that it takes after the batch.
 """

@@ -1,4 +1,4 @@
-"""Loads transformers models for the `text` and `vision` encoders."""
+"""Loads transformers models for the `text`, `vision` and `audio` encoders."""
 
 from typing import Any, NamedTuple
 
@@ -37,7 +37,8 @@ def load_tower(
         loader = transformers.AutoModel
     model, report = loader.from_pretrained(name, dtype=precision, output_loading_info=True, **where)
     # transformers fills missing weights with random numbers. Many checkpoints lack the pooler.
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+    spare = ("pooler", "masked_spec_embed")  # wav2vec 2.0 uses the latter only in training.
+    if missing := sorted(key for key in report["missing_keys"] if not any(s in key for s in spare)):
         raise DataAssetsError(f"it lacks weights of {type(model).__name__}, such as {missing[0]}")
     body = getattr(model, "text_model" if text else "vision_model", model)
     if body.config.is_encoder_decoder:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import transformers
 
+from data_assets.builders.latents.encoders.frames import one_by_one
 from data_assets.builders.latents.encoders.pretrained import load_tower
 
 
@@ -37,11 +38,15 @@ class VisionEncoder:
 
     def prepare(self, image: np.ndarray) -> np.ndarray:
         """The model's own resize and crop, for a config that sets no size."""
+        if image.ndim == 4:
+            return np.stack([self.prepare(frame) for frame in image])
         return self.processor(
             image, do_rescale=False, do_normalize=False, input_data_format="channels_first"
         )["pixel_values"][0].astype(np.uint8)
 
     def __call__(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
+        if images.ndim == 5:
+            return one_by_one(self, images)
         pixels = ((images * self.scale - self.mean) / self.std).to(self.precision)
         output = self.tower.body(pixel_values=pixels, **self.arguments)
         hidden = output.last_hidden_state

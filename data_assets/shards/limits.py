@@ -1,0 +1,50 @@
+"""Bounds on what one input may cost, and where a result lies that a bound has cut short."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from data_assets.errors import Rejected
+from data_assets.store import Record, Store, digest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The `limits:` of a dataset, as docs/inputs.md describes them."""
+
+    member_bytes: int = 4 << 30
+    document_bytes: int = 32 << 20
+    json_depth: int = 100
+    pixels: int = 300_000_000
+    seconds: int = 3 * 60 * 60
+    compression_ratio: int = 500
+    brace_names: int = 1_000_000
+
+    def past(self, name: str) -> str:
+        """The end of a sentence that says which limit is passed, and how to raise it."""
+        return (
+            f"over the limit of {getattr(self, name):,}; to accept it, raise "
+            f'"{name}" under the dataset\'s "limits"'
+        )
+
+    def address(self, whole: str, names: tuple[str, ...]) -> str:
+        """Where a result lies in which one of these limits refused a sample.
+
+        Only a result with no such refusal lies at `whole`. So raising a limit redoes the results
+        that it may have cut short, and no others.
+        """
+        return digest("limited", whole, [getattr(self, name) for name in names])
+
+
+DEFAULT_LIMITS = Limits()
+
+
+class OverLimit(Rejected):
+    """A sample that a higher limit would accept."""
+
+
+def ensure_within(store: Store, whole: str, limited: str, make: Callable[[], Record]) -> Record:
+    """`Store.ensure` for a record that says whether it is `limited`."""
+    if record := store.find(whole) or store.find(limited):
+        return record
+    record = make()
+    return store.commit(limited if record["limited"] else whole, record)

@@ -1,0 +1,93 @@
+import io
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from braceexpand import braceexpand
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from data_assets.errors import DataAssetsError
+from data_assets.shards.braces import expand
+from data_assets.shards.discover import discover
+from data_assets.shards.limits import Limits
+from tests.projects import COLOUR, LENGTH, png
+
+
+def names(workspace, *patterns):
+    return [shard.name for shard in discover(patterns, str(workspace.root))]
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [["data"], ["data/"], ["data/s-{08..10}.tar"], ["data/*"], ["**/s-*.tar"], ["data", "./data"]],
+)
+def test_folders_braces_and_globs_find_each_shard_once(workspace, patterns):
+    wanted = ["data/s-08.tar", "data/s-09.tar", "data/s-10.tar"]
+    others = ["s-08.meta.jsonl", "lone.meta.jsonl", ".s-11.tar", ".cache/x.parquet", "README.md"]
+    for name in [*wanted, *(f"data/{name}" for name in others)]:
+        workspace.write(name, b"x")
+    assert names(workspace, *patterns) == wanted
+
+
+def test_a_name_with_braces_or_brackets_is_taken_as_it_is(workspace):
+    workspace.write("{a,b}/[1].tar", b"x")
+    assert names(workspace, "{a,b}/[1].tar") == names(workspace, "{a,b}") == ["{a,b}/[1].tar"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("data/x-*.tar", r'"data/x-\*\.tar" matches no shard'),
+        ("data/s-{0..1}.tar", r"missing(.|\n)*data/s-1\.tar"),
+        ("data/s-{0..1.tar", "brace with no partner"),
+        ("data/s-0}.tar", "brace with no partner"),
+        ("{0..99999999999999}", 'expands to 100,000,000,000,000 names.*raise "brace_names"'),
+        ("{{0..99999}{0..99999},a}", "expands to 10,000,000,001 names"),
+        ("{a,b}" * 60, "over the limit of 1,000,000"),
+        ("{" * 3000 + "}" * 3000, "too long"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_wrong_pattern_is_shown(workspace, pattern, message):
+    workspace.write("data/s-0.tar", b"x")
+    with pytest.raises(DataAssetsError, match=message):
+        names(workspace, pattern)
+
+
+patterns = st.recursive(
+    st.sampled_from(["a", "", "{1..3}", "{09..0..4}", "{-1..1}", "{a..c}"]),
+    lambda inner: (
+        st.lists(inner, min_size=1, max_size=3).map(lambda some: "{" + ",".join(some) + "}")
+        | st.tuples(inner, inner).map("".join)
+    ),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=60)
+@given(patterns)
+def test_the_limit_on_braces_is_exact(pattern):
+    expected = list(braceexpand(pattern))
+    assert expand(pattern, Limits(brace_names=len(expected))) == expected
+    with pytest.raises(DataAssetsError, match="over the limit"):
+        expand(pattern, Limits(brace_names=len(expected) - 1))
+
+
+def test_the_output_of_img2dataset_is_read_as_it_is(workspace):
+    meta = {"caption": "a cat", "key": "000000001", "status": "success", "score": float("nan")}
+    members = {"000000001.jpg": png(1), "000000001.json": meta, "000000001.txt": "a cat"}
+    workspace.shard("00000.tar", members)
+    pq.write_table(pa.Table.from_pylist([meta]), table := io.BytesIO())
+    workspace.write("data/00000.parquet", table.getvalue())
+    workspace.write("data/00000_stats.json", '{"count": 1}')
+    workspace.configure(latents={"colour": COLOUR, "length": LENGTH}, meta="score")
+    workspace.build()
+    assert list(workspace.by_key()) == ["000000001"] and not workspace.rejected()
+
+
+def test_a_store_below_the_folder_is_no_corpus(workspace):
+    workspace.shard("a.tar", {"0.png": png(1)})
+    workspace.configure(shards=".", latents={"colour": COLOUR})
+    workspace.build()
+    assert names(workspace, ".") == ["data/a.tar"]

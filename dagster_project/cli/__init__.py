@@ -19,8 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in (build, look, upkeep, pack, exchange):
         module.register(commands)
     arguments = parser.parse_args(argv)
-    # A scheduler's SIGTERM then ends a run as tidily as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # SIGTERM then stops a command as tidily as Ctrl-C does. Dagster gives it SIGINT's handler,
+    # and a script's background jobs start out ignoring SIGINT.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.default_int_handler)
     try:
         arguments.run(arguments)
     except BrokenPipeError:

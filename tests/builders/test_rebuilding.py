@@ -1,4 +1,4 @@
-"""A part is addressed by what it was made from, so a change rebuilds what it touches and no more."""
+"""A part is addressed by what it was made from, so a change rebuilds only what it touches."""
 
 import os
 import shutil

@@ -106,4 +106,6 @@ def test_histograms_count_every_accepted_sample(pictured):
     draft = draft_snapshot(pictured.freeze())
     assert shape_counts(draft, "z") == {"4 x 8 x 8": 10, "4 x 8 x 16": 1}
     lengths = length_counts(draft)
-    assert sum(lengths.values()) == 11 and list(lengths)[0] == "2 to 3" and lengths["16 to 31"] == 1
+    assert (
+        sum(lengths.values()) == 11 and next(iter(lengths)) == "2 to 3" and lengths["16 to 31"] == 1
+    )

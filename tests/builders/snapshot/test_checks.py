@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from data_assets import DataAssetsError
+from data_assets.builders.exchange.importing import import_dataset
 from data_assets.builders.snapshot.checks import CHECKS
 from data_assets.builders.snapshot.draft import draft_snapshot
 from data_assets.builders.snapshot.publish import publish_draft
+from data_assets.store import Store
 from tests.builders.latents.models import small_vae
 from tests.projects import COLOUR, photos, png, tar_bytes
 
@@ -78,6 +80,16 @@ def test_nothing_is_published_while_an_asset_lacks_a_part(workspace):
     workspace.configure(latents={"c": COLOUR})
     with pytest.raises(DataAssetsError, match=r"(?s)d/latents/c is not up to date.*data/a\.tar"):
         draft_snapshot(workspace.freeze())
+
+
+def test_a_build_does_not_replace_an_import_of_the_same_name(workspace):
+    torch.save({"a": torch.ones(2)}, workspace.root / "cache.pt")
+    imported = import_dataset("torch-shards", str(workspace.root), Store(workspace.store), "d")
+    workspace.shard("a.tar", photos(range(3)))
+    workspace.configure()
+    with pytest.raises(DataAssetsError, match="was imported"):
+        workspace.build()
+    assert workspace.inspect()["snapshot"] == imported
 
 
 def test_the_store_opens_without_us_as_its_manual_says(workspace, monkeypatch):

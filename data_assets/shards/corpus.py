@@ -1,10 +1,10 @@
 """Makes samples of a corpus's records, whether those are JSON lines or Parquet rows."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from data_assets.shards.samples import Member, Sample, Wanted
+from data_assets.shards.samples import Member, Sample, Wanted, named
 from data_assets.store import checksum
 
 _ID = "id"
@@ -12,20 +12,13 @@ _ID = "id"
 
 def text_fields(fields: Collection[str], wanted: Wanted) -> list[str]:
     """The fields that inputs name. As with extensions, letter case does not count."""
-    found = (
-        name if name in fields else next((f for f in fields if f.lower() == name), None)
-        for name in wanted.texts
-    )
-    return list(filter(None, found))
+    return [field for name in wanted.texts if (field := named(name, fields)) in fields]
 
 
-def meta_fields(fields: Iterable[str], wanted: Wanted) -> list[str]:
+def meta_fields(fields: Collection[str], wanted: Wanted) -> list[str]:
     """The fields that the config uses. The others may be most of the file, and are left there."""
-    return [
-        field
-        for field in fields
-        if field == _ID or any(f"{name}.".startswith(f"{field}.") for name in wanted.meta)
-    ]
+    names = (one for name in (_ID, *wanted.meta) for one in (name, name.partition(".")[0]))
+    return [*dict.fromkeys(field for name in names if (field := named(name, fields)) in fields)]
 
 
 def to_bytes(text: str | bytes) -> bytes:
@@ -42,7 +35,7 @@ def sample_of(
     number: int, record: Mapping[str, Any], members: list[Member], wanted: Wanted
 ) -> Sample:
     """Its key is the record's `id`, or else its number."""
-    key = record[_ID] if type(record.get(_ID)) in (str, int) else number
+    key = given if type(given := record.get(named(_ID, record))) in (str, int) else number
     meta = {field: record[field] for field in meta_fields(record, wanted)}
     sample = Sample(
         str(key).encode("utf-8", "backslashreplace").decode(),
@@ -50,8 +43,8 @@ def sample_of(
         json.dumps(meta, default=str) if meta else "{}",
     )
     if wanted.texts and not members:
-        if named := text_fields(record, wanted):
-            sample.problem = f"its field {named[0]!r} is {record[named[0]]!r:.40}, not text"
+        if found := text_fields(record, wanted):
+            sample.problem = f"its field {found[0]!r} is {record[found[0]]!r:.40}, not text"
         else:
             sample.problem = f"it has no field {wanted.texts[0]!r}; it has {list(record)!r:.200}"
     return sample

@@ -40,7 +40,9 @@ def parse(data: bytes, size: int, limits: Limits) -> Any:
         raise NotUtf8(f"is not UTF-8 (byte {error.start}: {error.reason})") from None
     except RecursionError:
         raise OverLimit(f"is nested to a depth {limits.past('json_depth')}") from None
-    except ValueError as error:
+    except json.JSONDecodeError as error:
+        raise Rejected(f"is not valid JSON: {error.msg} (character {error.pos + 1:,})") from None
+    except ValueError as error:  # A number of thousands of digits.
         raise Rejected(f"is not valid JSON: {error}") from None
     return value
 
@@ -58,22 +60,22 @@ def parse_object(line: Line, limits: Limits) -> dict[str, Any]:
 def lines(stream: BinaryIO, limits: Limits) -> Iterator[Line]:
     """The lines that are not blank. They end in LF, CRLF or CR."""
     # Latin-1 has a character for each byte, so one bad line spoils no other and offsets are exact.
-    text = io.TextIOWrapper(stream, "latin-1", newline="")
-    most, number, offset, last = limits.document_bytes, 0, 0, ""
-    while line := text.readline(most + 2):
-        if not offset and line.startswith(_UTF16_BOMS):
-            raise BrokenShard("is UTF-16, not UTF-8. Save it as UTF-8.")
-        start, content = offset, line.rstrip("\r\n")
-        if (last, line) != ("\r", "\n"):  # The read of a long line can stop inside its CRLF.
-            number += 1
-        offset += len(line)
-        if len(content) > most:
-            while not line.endswith(("\r", "\n")) and (line := text.readline(1 << 20)):
-                offset += len(line)
-            yield Line(number, start, offset - start, b"")
-        elif content.removeprefix(_BOM).strip(_BLANK):
-            yield Line(number, start, len(content), content.encode("latin-1"))
-        last = line[-1:]
+    with io.TextIOWrapper(stream, "latin-1", newline="") as text:
+        most, number, offset, last = limits.document_bytes, 0, 0, ""
+        while line := text.readline(most + 2):
+            if not offset and line.startswith(_UTF16_BOMS):
+                raise BrokenShard("is UTF-16, not UTF-8. Save it as UTF-8.")
+            start, content = offset, line.rstrip("\r\n")
+            if (last, line) != ("\r", "\n"):  # The read of a long line can stop inside its CRLF.
+                number += 1
+            offset += len(line)
+            if len(content) > most:
+                while not line.endswith(("\r", "\n")) and (line := text.readline(1 << 20)):
+                    offset += len(line)
+                yield Line(number, start, offset - start, b"")
+            elif content.removeprefix(_BOM).strip(_BLANK):
+                yield Line(number, start, len(content), content.encode("latin-1"))
+            last = line[-1:]
 
 
 def _descend(value: Any, most: int) -> None:

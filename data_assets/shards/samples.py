@@ -1,7 +1,7 @@
 """What a shard holds: samples, each with members and metadata."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,15 +52,22 @@ class Sample:
     _parsed: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
     def get(self, name: str) -> Any:
-        """A metadata field, or None. Dots reach into nested objects."""
+        """A metadata field, or None. Dots reach into nested objects; letter case is no bar."""
         if self._parsed is None:
             self._parsed = json.loads(self.meta)
         if name in self._parsed:
             return self._parsed[name]
         value: Any = self._parsed
         for step in name.split("."):
-            value = value.get(step) if isinstance(value, Mapping) else None
+            if not isinstance(value, dict):
+                return None
+            value = value.get(named(step, value))
         return value
+
+
+def named(name: str, fields: Collection[str]) -> str:
+    """The field that `name` means: itself, or else one that differs only in letter case."""
+    return name if name in fields else next((f for f in fields if f.lower() == name.lower()), name)
 
 
 @dataclass

@@ -42,6 +42,14 @@ VAES = {
         "patch_size": 2,
     },
 }
+UNSCALED = {
+    "AutoencoderKLFlux2": SMALL | {"block_out_channels": [4] * 4},
+    "AutoencoderKLCosmos": {
+        "encoder_block_out_channels": [4] * 4,
+        "decode_block_out_channels": [4] * 4,
+        "num_layers": 1,
+    },
+}
 
 
 @pytest.fixture(autouse=True)
@@ -162,6 +170,14 @@ def test_a_video_autoencoder_takes_an_image_as_one_frame_and_drops_no_frames(wor
     film = {"encoder": "vae", "model": "./vae", "input": "video", "frames": 8, "size": 16}
     with pytest.raises(DataAssetsError, match="one more than a multiple of 4"):
         built(workspace, members, {"film": film})
+
+
+@pytest.mark.parametrize("name", UNSCALED)
+def test_a_scale_that_is_not_by_channel_is_not_stated(workspace, name):
+    getattr(diffusers, name)(**UNSCALED[name]).save_pretrained(workspace.root / "vae")
+    built(workspace, {"0.png": png(1, (32, 32))}, {"still": {"encoder": "vae", "model": "./vae"}})
+    with pytest.raises(DataAssetsError, match="states no scale"):
+        open_latents(workspace.store, "d").normalization("still")
 
 
 def test_vision_encodes_a_video_frame_by_frame(workspace):

@@ -1,4 +1,5 @@
 import json
+import shutil
 import tarfile
 import unicodedata
 
@@ -92,6 +93,14 @@ def test_the_shards_of_another_folder_are_not_replaced(workspace):
     assert list(samples(workspace)) == ["a"]
 
 
+@pytest.mark.parametrize("size", [600, 1024])
+def test_a_cut_shard_is_not_taken_for_unchanged(workspace, size):
+    packed(workspace, {"a.png": "a", "b.png": "b"})
+    workspace.write("data/packed-000000.tar", shards(workspace)["packed-000000.tar"][:size])
+    with pytest.raises(DataAssetsError, match="is damaged"):
+        packed(workspace, {})
+
+
 def test_files_find_their_samples(workspace):
     names = ["a.jpg", "a.png", "a.txt", "b.mp4", "b.wav", "b.mp4.json", "c.jpg", "README.md"]
     junk = ["._c.jpg", ".git/x.png", "__MACOSX/c.jpg", "Thumbs.db"]
@@ -106,7 +115,10 @@ def test_files_find_their_samples(workspace):
 
 
 def test_views_are_grouped_on_request(workspace):
-    packed(workspace, dict.fromkeys(["s.0.jpg", "s.1.jpg", "s.npy"], "x"), group=True)
+    (hint,) = packed(workspace, dict.fromkeys(["s.0.jpg", "s.1.jpg", "s.npy"], "x")).warnings
+    assert "--group" in hint
+    shutil.rmtree(workspace.root / "data")
+    assert not packed(workspace, {}, group=True).warnings
     assert samples(workspace) == {"s": dict.fromkeys(["0.jpg", "1.jpg", "npy"], b"x")}
 
 
@@ -133,6 +145,22 @@ def test_a_folder_of_texts_is_a_corpus_and_an_empty_one_a_mistake(workspace):
 def test_a_table_gives_the_same_metadata_however_it_was_saved(workspace, table):
     found, result = metadata(workspace, "Metadata.CSV", table)
     assert found == META and not result.warnings
+
+
+@pytest.mark.parametrize(
+    ("cells", "values", "warning"),
+    [
+        (("5.5", "N/A"), [5.5, None], ""),
+        (("5,5", "6"), ["5,5", "6"], "line 2: '5,5' makes the column \"n\" text"),
+        (("1.200", "3"), [1.2, 3], "line 2: the point in 1.200 is read as a decimal point"),
+        (("NA", "EU"), ["NA", "EU"], ""),
+    ],
+)
+def test_a_doubtful_number_is_never_read_in_silence(workspace, cells, values, warning):
+    table = "file_name;n\na.png;{}\nsub/b.png;{}".format(*cells)
+    found, result = metadata(workspace, "metadata.csv", table)
+    assert [fields["n"] for fields in found.values()] == values
+    assert [warning in text for text in result.warnings] == [True] * bool(warning)
 
 
 def test_json_lines_give_the_same_metadata(workspace):

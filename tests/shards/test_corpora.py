@@ -1,4 +1,5 @@
 import datetime
+import errno
 import gzip
 import io
 import json
@@ -10,6 +11,7 @@ import pytest
 
 from data_assets.errors import DataAssetsError
 from data_assets.shards.samples import BrokenShard
+from data_assets.storage.local import LocalStorage
 from tests.shards.indexing import Indexed
 
 RECORDS = [
@@ -42,7 +44,7 @@ def indexed(workspace, suffix, records, **options):
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_records_are_samples_with_only_the_fields_that_are_used(workspace, suffix):
-    found = indexed(workspace, suffix, RECORDS, meta=("source.lang",))
+    found = indexed(workspace, suffix, RECORDS, meta=("Source.lang",))
     assert found.contents() == TEXTS
     assert found.field("source.lang") == {"1": "fr", "2": "en"}
     assert found.field("html") == {"1": None, "2": None}
@@ -100,6 +102,24 @@ def test_utf16_is_named(workspace):
 def test_a_cut_or_foreign_file_is_a_broken_shard(workspace, suffix, damage):
     with pytest.raises(BrokenShard, match="Copy the shard again"):
         indexed(workspace, suffix, damage(corpus_bytes(suffix, RECORDS)))
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_failing_disk_is_not_blamed_on_the_shard(workspace, suffix, monkeypatch):
+    class Failing(io.BytesIO):
+        def read(self, size=-1):
+            raise OSError(errno.EIO, "the disk")
+
+        read1 = readinto = read
+
+    real = LocalStorage.open
+    monkeypatch.setattr(
+        LocalStorage,
+        "open",
+        lambda self, url: Failing(bytes(99)) if url.endswith(f"/c{suffix}") else real(self, url),
+    )
+    with pytest.raises(OSError, match="the disk"):
+        indexed(workspace, suffix, RECORDS)
 
 
 @pytest.mark.parametrize("suffix", [".jsonl.zst", ".parquet"])

@@ -150,6 +150,11 @@ def test_a_json_member_is_metadata_however_it_was_saved(workspace):
     assert "not valid JSON" in found.problems["2"] and "not UTF-8" in found.problems["3"]
 
 
+def test_a_field_is_found_whatever_its_letter_case(workspace):
+    members = {"0.json": {"Score": 1}, "1.json": {"SCORE": 2, "score": 3}}
+    assert Indexed(workspace.shard("a.tar", members)).field("score") == {"0": 1, "1": 3}
+
+
 def test_a_shard_that_changes_after_indexing_is_not_read(workspace):
     found = Indexed(workspace.shard("a.tar", {"0.txt": "old"}))
     workspace.shard("a.tar", {"0.txt": "new"})

@@ -286,7 +286,7 @@ class DatasetConfig(Section):
 
 class Config(Section):
     store: str = Field("store", min_length=1)
-    launcher: LauncherConfig = LauncherConfig()
+    launcher: LauncherConfig = LauncherConfig.model_validate({})
     schedule: Annotated[str, AfterValidator(checked_cron)] | None = None
     sensor: SensorConfig = SensorConfig()
     datasets: dict[str, DatasetConfig] = Field(min_length=1)

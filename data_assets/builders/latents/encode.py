@@ -56,10 +56,13 @@ def encode_shard(
                 yield size, partial(item_of, at, sources, members)
 
         items = ahead(jobs(), torch.get_num_threads(), 2 * encoder.batch_size)
+        left = indexed.inputs[asset]["samples"]
         for batch in batches(items, encoder.batch_size):
             for done, tensors in _encode(batch, encoder):
                 _keep_finite(done, tensors, part)
             advance(len(batch))
+            left -= len(batch)
+        advance(left)  # Those that could not be decoded.
         return part.finish() | {"seconds": time.monotonic() - began}
 
 

@@ -33,7 +33,7 @@ def decode_audio(
             raise Absent("has no sound track")
         if clip.seconds is None:
             require_seconds(stated_seconds(container) - clip.start, limits)
-        frames = container.decode(container.streams.audio[0])
+        frames = _decode(container, container.streams.audio[0])
         if (first := next(frames, None)) is None:
             raise Rejected("has no samples")
         if first.sample_rate not in _RATES:
@@ -60,6 +60,16 @@ def decode_audio(
     samples = np.zeros((channels, count or length), np.float32)
     np.concatenate(pieces, out=samples[:, silence:length].T)
     return samples, {"length": np.array(length), "sample_rate": np.array(rate)}
+
+
+def _decode(container: Any, stream: Any) -> Iterator[Any]:
+    for packet in container.demux(stream):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            # Lyrics, tags and padding lie among an MP3's frames, which all start with this byte.
+            if container.format.name != "mp3" or bytes(packet).startswith(b"\xff"):
+                raise
 
 
 def _resampled(first: Any, rest: Iterator[Any], rate: int, channels: int) -> Iterator[np.ndarray]:

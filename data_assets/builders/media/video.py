@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -111,7 +112,9 @@ def _choose(
         return zero + _ROUNDING + (taken / rate if rate else 0)
 
     shown, until = None, -math.inf
-    for frame in itertools.chain(_decode(container, stream, next_time), [None]):
+    untimed = container.format.name == "avi"
+    frames = _decode_avi(container, stream) if untimed else _decode(container, stream, next_time)
+    for frame in itertools.chain(frames, [None]):
         if frame is not None and frame.pts is not None:
             until = frame.time
         if shown is not None:
@@ -129,7 +132,7 @@ def _decode(container: Any, stream: Any, next_time: Callable[[], float]) -> Iter
 
     Packets wait until it is known that they are needed. Unlike a seek, this needs no index.
     """
-    waiting = []
+    waiting: list[Any] = []
     for packet in container.demux(stream):
         early = packet.pts is not None and packet.pts * stream.time_base <= next_time()
         # FFmpeg can take any frame of a GIF for a key frame, though it paints over the last.
@@ -141,6 +144,17 @@ def _decode(container: Any, stream: Any, next_time: Callable[[], float]) -> Iter
             for needed in waiting:
                 yield from needed.decode()
             waiting.clear()
+
+
+def _decode_avi(container: Any, stream: Any) -> Iterator[Any]:
+    """AVI keeps only the times of packets. Frames take them in turn, however they are reordered."""
+    times: deque[int] = deque()
+    for packet in container.demux(stream):
+        if packet.dts is not None:
+            times.append(packet.dts + (stream.start_time or 0))
+        for frame in packet.decode():
+            frame.pts = times.popleft() if times else None
+            yield frame
 
 
 def _duration(frame: Any, stream: Any) -> float:

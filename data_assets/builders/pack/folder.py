@@ -68,7 +68,17 @@ def gather(root: Path, paths: Iterable[Path], group: bool, warnings: list[str]) 
     bare = [key for key, sample in samples.items() if not sample.meta and len(sample.files) == 1]
     if 0 < len(bare) < len(samples):
         warnings.append(f"Packed with no caption or metadata:{listing(bare)}")
+    if parts := [key for key in samples if _looks_like_a_part(key, samples)]:
+        warnings.append(
+            "Packed as samples of their own. If they are views or depth maps of others, pack "
+            f"into an empty folder with --group:{listing(parts)}"
+        )
     return samples
+
+
+def _looks_like_a_part(key: str, samples: dict[str, Loose]) -> bool:
+    whole, _, rest = key.partition(_DOT)
+    return bool(rest) and (whole in samples or (rest == "1" and f"{whole}{_DOT}0" in samples))
 
 
 def _samples(files: dict[str, Path], group: bool) -> dict[str, Loose]:
@@ -103,7 +113,7 @@ def _samples(files: dict[str, Path], group: bool) -> dict[str, Loose]:
 
 def _describe(owners: dict[str, list[Loose]], folder: str, path: Path, warnings: list[str]) -> None:
     """Gives samples their rows of one table, whose names start at its own folder."""
-    rows, unknown, repeated = metadata.read_metadata(path), [], []
+    rows, unknown, repeated = metadata.read_metadata(path, warnings), [], []
     seen = set()
     for line, fields in rows:
         given = fields[metadata.FILE_NAME]

@@ -18,6 +18,9 @@ FILE_NAME = "file_name"
 # As JSON has them, so that an id such as 007 stays text.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _TRUTH = re.compile(r"true|false", re.IGNORECASE)
+_NO_VALUE = re.compile(r"nan|n/?a|null", re.IGNORECASE)
+_LIKE_A_NUMBER = re.compile(r"[-+]?(?!0\d)\d[\d.,\s\uff0e]*")
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}(\.[0-9]{3})?")
 _DELIMITER = re.compile(rf'([,;\t]) *"?{FILE_NAME}|{FILE_NAME}"? *([,;\t])', re.IGNORECASE)
 
 
@@ -26,8 +29,10 @@ class Row(NamedTuple):
     fields: dict[str, Any]
 
 
-def read_metadata(path: Path) -> list[Row]:
-    rows = _csv_rows(path) if path.suffix.lower() == ".csv" else list(_jsonl_rows(path))
+def read_metadata(path: Path, warnings: list[str]) -> list[Row]:
+    rows = _csv_rows(path, warnings) if path.suffix.lower() == ".csv" else list(_jsonl_rows(path))
+    if not rows:
+        warnings.append(f"{path} has no rows.")
     for line, fields in rows:
         if not isinstance(fields.get(FILE_NAME), str):
             raise DataAssetsError(
@@ -49,27 +54,41 @@ def _jsonl_rows(path: Path) -> Iterator[Row]:
             ) from None
 
 
-def _csv_rows(path: Path) -> list[Row]:
+def _csv_rows(path: Path, warnings: list[str]) -> list[Row]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            rows = list(_cells(file, path))
+            # Spreadsheets in Europe part cells with semicolons.
+            match = _DELIMITER.search(next((line for line in file if line.strip(' ,;\t\n"')), ""))
+            delimiter = (match[1] or match[2]) if match else ","
+            file.seek(0)
+            rows = list(_cells(file, delimiter, path))
     except UnicodeDecodeError:
         raise DataAssetsError(f'{path} is not UTF-8. Save it as "CSV UTF-8".') from None
-    # A column has one type, lest a caption that reads "1984" become a number.
-    for name in {name for row in rows for name in row.fields} - {FILE_NAME}:
-        filled = [row.fields for row in rows if name in row.fields]
-        if any(all(p.fullmatch(one[name]) for one in filled) for p in (_NUMBER, _TRUTH)):
-            for fields in filled:
-                fields[name] = json.loads(fields[name].lower())
+    for name in sorted({name for row in rows for name in row.fields} - {FILE_NAME}):
+        if doubt := _give_type(name, [row for row in rows if name in row.fields], delimiter):
+            warnings.append(f"{path}, {doubt} Write numbers as in 1234.5.")
     return rows
 
 
-def _cells(file: TextIO, path: Path) -> Iterator[Row]:
-    """Each row's cells that are not empty. Spreadsheets in Europe part them with semicolons."""
-    title = next((line for line in iter(file.readline, "") if line.strip(' ,;\t\n"')), "")
-    match = _DELIMITER.search(title)
-    file.seek(0)
-    delimiter = (match[1] or match[2]) if match else ","
+def _give_type(name: str, rows: list[Row], delimiter: str) -> str | None:
+    """A column has one type, lest a caption that reads 1984 become a number. Returns any doubt."""
+    cells = {line: fields[name] for line, fields in rows if not _NO_VALUE.fullmatch(fields[name])}
+    odd = [line for line, cell in cells.items() if not _NUMBER.fullmatch(cell)]
+    if odd and not all(map(_TRUTH.fullmatch, cells.values())):
+        if 2 * sum(bool(_LIKE_A_NUMBER.fullmatch(cell)) for cell in cells.values()) > len(cells):
+            return f'line {odd[0]}: {cells[odd[0]]!r:.40} makes the column "{name}" text.'
+        return None
+    for line, fields in rows:
+        fields[name] = json.loads(cells[line].lower()) if line in cells else None
+    if delimiter == ";" and all(map(_THOUSANDS.fullmatch, cells.values())):
+        for line, cell in cells.items():
+            if "." in cell:
+                return f"line {line}: the point in {cell} is read as a decimal point."
+    return None
+
+
+def _cells(file: TextIO, delimiter: str, path: Path) -> Iterator[Row]:
+    """Each row's cells that are not empty."""
     reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
     line = 1

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -110,13 +111,14 @@ def _fill(keys: Sequence[str], samples: Mapping[str, Loose], most: int) -> Itera
 def _contents(path: Path) -> Contents:
     contents: Contents = {}
     with path.open("rb") as file:
-        try:
-            # What was packed may be read again, whatever its size.
-            for member in TarWalker(file, Limits(member_bytes=1 << 62, document_bytes=0)):
+        # What was packed may be read again, whatever its size.
+        walker = TarWalker(file, Limits(member_bytes=1 << 62, document_bytes=0))
+        with suppress(BrokenShard):
+            for member in walker:
                 key, extension = split_name(member.name)
                 contents.setdefault(key, {})[extension] = member.digest
-        except BrokenShard:
-            raise DataAssetsError(f"{path} is damaged. Remove it, and pack again.") from None
+    if not walker.terminated:
+        raise DataAssetsError(f"{path} is damaged. Remove it, and pack again.")
     return contents
 
 

@@ -69,6 +69,12 @@ def test_a_wav_from_the_standard_library_is_read_exactly():
     assert decoded("audio", file.getvalue(), **MONO)[0].shape == (1, 4000)
 
 
+@pytest.mark.parametrize("tail", [bytes(3000), b"LYRICSBEGIN" + b"la " * 400], ids=range(2))
+def test_what_follows_an_mp3s_sound_does_no_harm(tail):
+    data = audio_bytes([sweep(1, 44100)], 44100, "mp3")
+    assert np.array_equal(decoded("audio", data + tail)[0][:, :44100], decoded("audio", data)[0])
+
+
 def test_a_title_in_latin1_does_no_harm():
     data = audio_bytes([sweep(0.1, 8000)], 8000, title="café")
     assert b"caf\xe9" in data and decoded("audio", data)[1]["length"] == 800

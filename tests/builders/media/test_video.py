@@ -65,6 +65,16 @@ def test_only_the_groups_of_pictures_that_are_needed_are_decoded(extension, monk
     assert len(seen) <= 24
 
 
+@pytest.mark.parametrize("extension", ["mp4", "mkv", "avi"])
+def test_reordered_frames_and_open_groups_are_right_from_any_start(extension):
+    def reorder(stream):
+        stream.options = {"x264-params": "open-gop=1:keyint=8:bframes=3:b-adapt=0", "qp": "4"}
+
+    data = video_bytes(numbered(20), extension, prepare=reorder, codec=("libx264", "yuv420p"))
+    found = [chosen(data, fps=10, frames=1, clip={"start": n / 10}) for n in range(20)]
+    assert found == [[number] for number in range(20)]
+
+
 def test_a_gif_that_paints_over_its_frames_is_whole_from_any_start():
     frames = [np.zeros((16, 80), np.uint8) for _ in range(10)]
     for number, frame in enumerate(frames):

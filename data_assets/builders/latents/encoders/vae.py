@@ -60,9 +60,11 @@ class VaeEncoder:
                 'Set "frames" or "buckets" to one more than a multiple of 4.'
             )
         (result,) = self.vae.encode((pixels / 127.5 - 1).to(self.precision), return_dict=False)
-        if isinstance(result, torch.Tensor):  # A deterministic autoencoder has no spread.
-            return {"mean": result, "std": torch.zeros_like(result)}
-        return {"mean": result.mean, "std": result.std}
+        if hasattr(result, "logvar"):
+            return {"mean": result.mean, "std": result.std}
+        # A deterministic autoencoder has no spread.
+        mean = result if isinstance(result, torch.Tensor) else result.mode()
+        return {"mean": mean, "std": torch.zeros_like(mean)}
 
 
 def _normalisation(vae: Any) -> dict[str, Any]:

@@ -152,9 +152,8 @@ class Tokens(Dataset):
     def _uses(self, cache: Cache, ids: np.ndarray) -> Iterator[Use]:
         firsts = ids * self.seq_len
         spans = self._edges.searchsorted(firsts, "right") - 1
-        reads = [
-            (s, self._item(cache, s), *rows) for s, *rows in first_and_last(self._shard[spans])
-        ]
+        homes = first_and_last(self._shard[spans])
+        reads = [(shard, self._item(cache, shard), first, last) for shard, first, last in homes]
         for row in np.flatnonzero(firsts + self.seq_len >= self._edges[spans + 1]).tolist():
             reads += [(s, item, row, row) for s, item, *_ in self._crossing(cache, firsts[row])]
         for shard, item, first, last in reads:

@@ -21,7 +21,7 @@ _creating = threading.Lock()
 
 
 def client() -> Any:
-    settings = (attempts(), *(os.environ.get(name) or None for name in _VARIABLES))
+    settings: tuple[Any, ...] = (attempts(), *(os.environ.get(name) or None for name in _VARIABLES))
     with _creating:
         if settings not in _clients:
             _clients[settings] = _create(*settings)

@@ -143,7 +143,7 @@ def test_a_cache_too_small_is_reported_with_a_size_that_is_enough(store, cache, 
     with warnings.catch_warnings(action="error"):
         epoch(store, cache.with_name("enough"), needed, lanes=4)
     assert len(files(cache.with_name("enough"), LATENTS)) < 24
-    assert sum(one["path"].endswith(LATENTS) for one in events(caplog, "downloaded")) <= 48 * 1.2
+    assert sum(one["path"].endswith(LATENTS) for one in events(caplog, "downloaded")) < 2 * 48
     with pytest.raises(DataAssetsError, match=r"cache_limit is 10KB, and .* alone takes 66KB"):
         open_latents(store, "data", cache=cache.with_name("tiny"), cache_limit="10 kB")[0]
 

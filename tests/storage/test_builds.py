@@ -4,7 +4,10 @@ import json
 
 import pytest
 
+from data_assets.builders.maintenance.gc import collect_garbage
 from data_assets.errors import DataAssetsError
+from data_assets.runtime import open_latents
+from data_assets.store import Store
 from tests.projects import COLOUR, LENGTH, colour_of, photos, tar_bytes
 from tests.storage.proxy import cut, refuse
 
@@ -92,3 +95,20 @@ def test_rclone_cannot_hold_a_store(workspace, remote):
     workspace.configure({"store": f"{remote}/store"})
     with pytest.raises(DataAssetsError, match="cannot hold a store"):
         workspace.build()
+
+
+def test_a_store_on_s3_is_verified_and_collected(workspace, bucket, tmp_path):
+    workspace.configure({"store": f"{bucket.url}/store"}, **DATASET)
+    for first in (1, 4):
+        workspace.shard("a.tar", photos(range(first, first + 3)))
+        workspace.build()
+    store, before = Store(f"{bucket.url}/store"), set(bucket.keys())
+    garbage = collect_garbage(store, keep_days=0)
+    assert len(garbage.snapshots) == 1
+    assert before - set(bucket.keys()) == {f"store/{path}" for path in garbage.files}
+    workspace.run("verify")
+    dataset = open_latents(store.root, "d", cache=tmp_path / "cache")
+    assert [dataset[row]["colour"].tolist() for row in range(3)] == [*map(colour_of, (4, 5, 6))]
+    bucket.put(damaged := next(k for k in sorted(bucket.keys()) if k.endswith(".safetensors")))
+    result = workspace.run("verify", status=1)
+    assert damaged.removeprefix("store/") in result.stdout + result.stderr

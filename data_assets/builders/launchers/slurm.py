@@ -121,8 +121,8 @@ class SlurmLauncher:
         self._log.debug(stderr := (folder / "stderr.txt").read_text(errors="replace"))
         if state != "FAILED":
             return RETRY
-        if reports := sorted(folder.glob("node-*.txt")):
-            return reports[0].read_text() or RETRY
+        if (report := folder / "failure.txt").exists():
+            return report.read_text() or RETRY
         if any(folder.glob("torchrun-*")):
             return f"{_last_lines(stderr)}{RETRY}"
         return (

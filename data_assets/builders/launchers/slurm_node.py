@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from data_assets.builders.launchers.torchrun import run_ranks
@@ -13,7 +14,9 @@ def main(module: str, folder: Path, ranks: int, nodes: int) -> int:
     failure = run_ranks(module, folder, own, os.getcwd(), sys.stderr.write)
     if failure is None:
         return 0
-    (folder / f"node-{node}.txt").write_text(f"On {os.environ['SLURMD_NODENAME']}: {failure}")
+    # The first node to fail has the cause. Slurm then ends the others.
+    with suppress(FileExistsError), (folder / "failure.txt").open("x") as file:
+        file.write(f"On {os.environ['SLURMD_NODENAME']}: {failure}")
     return 1
 
 

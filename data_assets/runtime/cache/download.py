@@ -54,7 +54,8 @@ def _requests(ranges: list[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
 
 def _side_by_side(copy: Callable[..., None], requests: list[tuple[int, int, int]]) -> None:
     """Not by a ThreadPoolExecutor, whose threads would hold up the end of the process."""
-    pending, errors = iter(requests), []
+    pending = iter(requests)
+    errors: list[BaseException] = []
 
     def work() -> None:
         try:

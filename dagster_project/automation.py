@@ -6,24 +6,21 @@ from pathlib import Path
 
 import dagster as dg
 
-from dagster_project.jobs import BACKFILL_TAG, FINGERPRINT_TAG, job_name
+from dagster_project.instance import UNFINISHED, close_killed_runs
+from dagster_project.jobs import FINGERPRINT_TAG, job_name
 from dagster_project.partitions import all_partitions
 from data_assets.builders.config import DatasetConfig
 from data_assets.builders.freshness import fingerprint, freeze_settled, is_fresh
 from data_assets.builders.maintenance.leases import live_leases
 from data_assets.builders.project import Project
 from data_assets.errors import DataAssetsError, counted, explain
-from data_assets.store import Store, digest
+from data_assets.store import Store, digest, snapshots
 
-RETRY_AFTER = (5 * 60, 60 * 60)
-"""The seconds to wait after the first failure and after the second. The third is the last."""
+RETRY_AFTER = (5 * 60, 60 * 60, 20 * 60 * 60)
+"""The seconds to wait after the first failure, after the second, and after any other."""
 
-_LEASE_GRACE = 120  # A run takes its lease in its first step, soon after it has started.
+_MOST_SECONDS_TO_START = 60 * 60
 _CLAIM_SECONDS = 30
-_UNFINISHED = [
-    dg.DagsterRunStatus[name]
-    for name in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
-]
 
 
 def decide(
@@ -41,6 +38,12 @@ def decide(
         if is_fresh(build):
             waiting = f", but for {counted(len(arriving), 'shard')} still arriving"
             return dg.SkipReason(f"{dataset} is up to date{waiting if arriving else ''}.")
+        _, last = snapshots.last_publication(project.store, dataset)
+        if last and last["project"] != build.root:  # Two configs would undo each other for ever.
+            return dg.SkipReason(
+                f"{dataset} was last published from {last['project'] or 'an import'}. Rename one "
+                "of the two, or materialize once to take it over."
+            )
         state = fingerprint(build)
         runs = instance.get_run_records(dg.RunsFilter(job_name=job_name(dataset)), limit=5)
         if held := _held_back(runs, state) or _claimed(project.store, runs, state, asker):
@@ -51,25 +54,18 @@ def decide(
 
 
 def _under_way(instance: dg.DagsterInstance, store: Store, dataset: str) -> str | None:
-    leases = live_leases(store)
-    for lease in leases:
+    for lease in live_leases(store):
         if lease["dataset"] == dataset:
             return f"{dataset} is being built, on {lease['host']}."
-    for record in instance.get_run_records(dg.RunsFilter(statuses=_UNFINISHED)):
+    close_killed_runs(instance, store)
+    for record in instance.get_run_records(dg.RunsFilter(statuses=UNFINISHED)):
         run = record.dagster_run
         keys = run.asset_selection or ()
-        if run.job_name != job_name(dataset) and all(key.path[0] != dataset for key in keys):
-            continue
-        # Dagster never learns of a run that was killed, but its lease ends.
-        killed = record.start_time is not None and time.time() - record.start_time > _LEASE_GRACE
-        if not killed or any(lease["run"] == run.run_id for lease in leases):
+        ours = run.job_name == job_name(dataset) or any(key.path[0] == dataset for key in keys)
+        # It has no lease yet. If it takes none in all this time, it died on the way.
+        starting = time.time() - record.update_timestamp.timestamp() < _MOST_SECONDS_TO_START
+        if ours and (starting or run.status == dg.DagsterRunStatus.QUEUED):
             return f"Run {run.run_id[:8]} is under way."
-    for record in instance.get_run_records(limit=20):
-        run = record.dagster_run
-        backfill = BACKFILL_TAG in run.tags and instance.get_backfill(run.tags[BACKFILL_TAG])
-        ours = any(key.path[0] == dataset for key in run.asset_selection or ())
-        if ours and backfill and backfill.status.name == "REQUESTED":
-            return f"Backfill {backfill.backfill_id} is under way."
     return None
 
 
@@ -87,18 +83,15 @@ def _held_back(runs: list[dg.RunRecord], state: str) -> str | None:
     if not failed:
         return None
     last = failed[0]
-    name, remedy = (
-        last.dagster_run.run_id[:8],
-        "Nothing is tried until a shard or a recipe changes.",
+    cancelled = last.dagster_run.status == dg.DagsterRunStatus.CANCELED
+    delay = RETRY_AFTER[-1] if cancelled else RETRY_AFTER[: len(failed)][-1]
+    wait = (last.end_time or last.update_timestamp.timestamp()) + delay - time.time()
+    if wait <= 0:
+        return None
+    return (
+        f"Run {last.dagster_run.run_id[:8]} {'was cancelled' if cancelled else 'failed'}. It is "
+        f"tried again in {counted(int(wait // 60) + 1, 'minute')}, or when a shard or a recipe changes."
     )
-    if last.dagster_run.status == dg.DagsterRunStatus.CANCELED:
-        return f"Run {name} was cancelled. {remedy}"
-    if len(failed) > len(RETRY_AFTER):
-        return f"{len(failed)} runs have failed, the last being {name}. {remedy}"
-    wait = (last.end_time or last.start_time or 0) + RETRY_AFTER[len(failed) - 1] - time.time()
-    if wait > 0:
-        return f"Run {name} failed. It is tried again in {counted(int(wait // 60) + 1, 'minute')}."
-    return None
 
 
 def _claimed(store: Store, runs: list[dg.RunRecord], state: str, asker: str) -> str | None:

@@ -7,6 +7,8 @@ import dagster as dg
 BACKFILL_TAG = "dagster/backfill"
 FINGERPRINT_TAG = "data_assets/fingerprint"
 """Marks a run that the sensor or the schedule asked for, with the state that it saw."""
+LEASE_TAG = "data_assets/lease"
+"""Names the store in which a run holds a lease, for as long as it does."""
 
 
 def identifier(name: str) -> str:

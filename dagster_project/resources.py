@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager
 import dagster as dg
 from pydantic import PrivateAttr
 
-from dagster_project.jobs import BACKFILL_TAG, FINGERPRINT_TAG
+from dagster_project.jobs import BACKFILL_TAG, FINGERPRINT_TAG, LEASE_TAG
 from data_assets.builders.build import Build
 from data_assets.builders.freshness import freeze_settled
-from data_assets.builders.maintenance.leases import building
+from data_assets.builders.maintenance.leases import bridge, building
 from data_assets.builders.project import Project
 from data_assets.errors import DataAssetsError, explain, listing
-from data_assets.store import digest
+from data_assets.store import Store, digest
 
 
 class Builds(dg.ConfigurableResource):
@@ -30,12 +30,26 @@ class Builds(dg.ConfigurableResource):
         try:
             if dataset not in self._builds:
                 project = Project(self.config_path)
-                lease = building(project.store, dataset, context.log, context.run.run_id)
-                self._leases.enter_context(lease)
+                self._leases.enter_context(_lease(context, project.store, dataset))
                 self._builds[dataset] = _freeze(context, project, dataset)
             yield self._builds[dataset]
         except (DataAssetsError, OSError) as error:
             raise dg.Failure(explain(error)) from None
+
+
+@contextmanager
+def _lease(context: dg.AssetExecutionContext, store: Store, dataset: str) -> Iterator[None]:
+    run, backfill = context.run, context.run.tags.get(BACKFILL_TAG)
+    with building(store, dataset, context.log, run.run_id):
+        context.instance.add_run_tags(run.run_id, {LEASE_TAG: digest(store.root)})
+        if backfill:
+            bridge(store, dataset, backfill, open=False)
+        try:
+            yield
+        finally:
+            context.instance.add_run_tags(run.run_id, {LEASE_TAG: "released"})
+            if backfill and dg.AssetKey([dataset, "snapshot"]) not in (run.asset_selection or ()):
+                bridge(store, dataset, backfill, open=True)
 
 
 def _freeze(context: dg.AssetExecutionContext, project: Project, dataset: str) -> Build:

@@ -26,5 +26,4 @@ settings.load_profile("seeded")
 def workspace(tmp_path, monkeypatch):
     """An empty project, in a folder whose name would break a shell command or a glob."""
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
     return Workspace(tmp_path / "it's [a] $(project); é")

@@ -2,8 +2,11 @@
 
 import ast
 import importlib.util
+import io
 import sys
+import tokenize
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
@@ -12,7 +15,18 @@ from data_assets.store import checksum, digest
 
 
 def source_digest(encoder: str, root: str) -> str:
-    """Covers the encoder's module, and what that imports from its package or from `root`."""
+    return digest({name: code for name, (_, code) in _modules(encoder, root).items()})
+
+
+def drop_bytecode(encoder: str, root: str) -> None:
+    """Python trusts bytecode by size and whole seconds, so it can outlive a quick edit."""
+    for path, _ in _modules(encoder, root).values():
+        with suppress(OSError):
+            Path(importlib.util.cache_from_source(path)).unlink()
+
+
+def _modules(encoder: str, root: str) -> dict[str, tuple[str, str]]:
+    """The path and digest of the encoder's module, and what it imports from its package or root."""
     module = encoder.partition(":")[0]
     package = module.partition(".")[0]
     PathFinder.invalidate_caches()
@@ -21,7 +35,7 @@ def source_digest(encoder: str, root: str) -> str:
             f'Cannot find the module of encoder "{encoder}". '
             f"Put {module.replace('.', '/')}.py in {root}, or install it."
         )
-    digests: dict[str, str] = {}
+    digests: dict[str, tuple[str, str]] = {}
     pending = [module]
     while pending:
         name = pending.pop()
@@ -40,9 +54,22 @@ def source_digest(encoder: str, root: str) -> str:
                 raise DataAssetsError(f"{spec.origin} is not valid Python: {error}") from None
             parent = name if spec.submodule_search_locations else name.rpartition(".")[0]
             pending += _imports(tree, parent)
-            data = source.encode()
-        digests[name] = checksum(data)
-    return digest(digests)
+            data = _without_comments(source).encode()
+        digests[name] = spec.origin, checksum(data)
+    return digests
+
+
+def _without_comments(source: str) -> str:
+    """Nor empty lines. A dump of the syntax tree would differ from one Python to the next."""
+    lines = source.split("\n")
+    idle = set()
+    for token in tokenize.generate_tokens(io.StringIO(source).readline):
+        row, column = token.start[0] - 1, token.start[1]
+        if token.type == tokenize.COMMENT:
+            lines[row] = lines[row][:column].rstrip()
+        elif token.type == tokenize.NL and not lines[row].strip():
+            idle.add(row)
+    return "\n".join(line for row, line in enumerate(lines) if row not in idle).rstrip()
 
 
 def _find(name: str, root: str, *, installed: bool) -> ModuleSpec | None:

@@ -18,11 +18,15 @@ def fingerprint(build: Build) -> str:
 
 
 def mark_fresh(build: Build, manifest: Manifest) -> None:
+    """The mark also vouches for the publication, so that `verify` can miss it."""
+    store, table = build.store, manifest["tables"]["shards"]
+    path, last = snapshots.last_publication(store, build.dataset)
     # Naming one of the snapshot's files makes gc keep the mark for as long as the snapshot.
-    table = manifest["tables"]["shards"]
-    entry = build.store.storage.stat(build.store.url(table))
-    record = {"files": {table: entry.size} if entry else {}, "fresh": True}
-    build.store.commit(_address(build, snapshots.snapshot_id(manifest)), record)
+    entry = store.storage.stat(store.url(table))
+    if last and entry and last["snapshot"] == snapshots.snapshot_id(manifest):
+        manifest_path = snapshots.manifest_path(build.dataset, last["snapshot"])
+        mark = {"files": {table: entry.size}, "fresh": manifest_path, "publication": path}
+        store.commit(_address(build, last["snapshot"]), mark)
 
 
 def is_fresh(build: Build) -> bool:
@@ -38,21 +42,26 @@ def freeze_settled(project: Project, dataset: str) -> tuple[Build, list[str]]:
     build, store = Build.freeze(project, dataset), project.store
     seconds = project.config.sensor.settle_seconds
     since = time.time() - seconds
-    arriving = {shard.name for shard in build.shards if _modified(shard) > since}
+    arriving = {shard.name: shard for shard in build.shards if _modified(shard) > since}
     if not arriving:
         return build, []
-    published = set()
-    if snapshots.latest(store, dataset):
-        tables = snapshots.read_manifest(store, dataset)["tables"]
-        published = set(store.read_table(tables["shards"], ["name"])["name"].to_pylist())
+    _, published = snapshots.published(store, dataset)
     settled = [shard for shard in build.shards if shard.name not in arriving]
-    # A renamed shard looks like one that is gone and one that is arriving.
-    if not settled or not published <= {shard.name for shard in settled}:
+    # A renamed shard looks like one that is gone, and one of its size that is arriving.
+    gone = published.keys() - {shard.name for shard in build.shards}
+    sizes = {published[name]["size"] for name in gone}
+    # Shards may all be of one size, so that suspicion must not hold back new ones for ever.
+    backlog = any(shard.name not in published for shard in settled)
+    needed = [
+        name
+        for name, shard in arriving.items()
+        if name in published or not settled or (shard.file.size in sizes and not backlog)
+    ]
+    if needed:
         raise DataAssetsError(
-            f"{min(arriving & published or arriving)} changed less than {seconds} seconds ago, "
-            "and may still be being copied."
+            f"{needed[0]} changed less than {seconds} seconds ago, and may still be being copied."
         )
-    return build.model_copy(update={"shards": settled}), sorted(arriving)
+    return build.model_copy(update={"shards": settled}), list(arriving)
 
 
 def _modified(shard: Shard) -> float:

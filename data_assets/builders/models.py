@@ -1,14 +1,16 @@
 """Pins a model down: a hub name to its commit, a local path to the digest of its bytes."""
 
 import os
+import re
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
 
 from data_assets.errors import DataAssetsError
 from data_assets.storage import Entry, storage_for
 from data_assets.store import Store, checksum, digest
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+# Documents, logs, and the ever changing files that git and the hub's client keep in hidden folders.
+_NOT_WEIGHTS = re.compile(r"(^|/)(\.|__pycache__/|license[^/]*$)|\.(md|log)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,11 @@ def resolve_model(
     if revision:
         raise DataAssetsError(f'{path} is local, so it has no revisions. Remove "revision".')
     model = Model(path, subfolder, None, "", tokenizer_only)
+    if not tokenizer_only and store.root.startswith(os.path.join(model.path, "")):
+        raise DataAssetsError(
+            f'The model "{name}" is a folder that holds the store, so it would change with every '
+            "build. Give the weights a folder of their own."
+        )
     return replace(model, identity=local_digest(model, store))
 
 
@@ -77,11 +84,8 @@ def _files(path: str, tokenizer_only: bool) -> dict[str, Entry]:
         files = {"": entry}
     else:
         files = {os.path.relpath(entry.url, path): entry for entry in storage.walk(path)}
-    # Git and the hub's client keep their own, ever changing files in hidden folders.
     visible = {
-        name: entry
-        for name, entry in files.items()
-        if entry and not any(p.startswith((".", "__pycache__")) for p in PurePosixPath(name).parts)
+        name: entry for name, entry in files.items() if entry and not _NOT_WEIGHTS.search(name)
     }
     if not visible:
         wanted = TOKENIZER_FILES[0] if tokenizer_only else "files"

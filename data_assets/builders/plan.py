@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from data_assets.builders.build import Build, Indexed
-from data_assets.builders.config.schema import TOKENS, asset_path
+from data_assets.builders.config.schema import asset_path
 from data_assets.builders.dry_run import dry_store
 from data_assets.builders.maintenance.catalog import recipe_changes, recipes_of
 from data_assets.builders.project import Project
@@ -33,9 +33,7 @@ def plan_dataset(project: Project, dataset: str) -> dict[str, Any]:
 def _plan(build: Build) -> dict[str, Any]:
     store, survey = build.store, build.survey()
     latest = snapshots.latest(store, build.dataset)
-    manifest = snapshots.read_manifest(store, build.dataset, latest) if latest else None
-    rows = store.read_table(manifest["tables"]["shards"]).to_pylist() if manifest else []
-    published = {row["name"]: row for row in rows}
+    manifest, published = snapshots.published(store, build.dataset)
     assets = {
         asset_path(asset): _plan_asset(build, asset, survey.indexed, manifest, published)
         for asset in build.config.inputs
@@ -44,7 +42,7 @@ def _plan(build: Build) -> dict[str, Any]:
     if not blocked and not any(asset["parts"] for asset in assets.values()):
         try:
             require_publishable(draft := draft_snapshot(build))
-            publish = snapshots.snapshot_id(write_manifest(draft)) != latest
+            publish = snapshots.snapshot_id(write_manifest(draft)) != latest or not manifest
         except DataAssetsError as error:
             blocked.append(str(error))
     names = {shard.name for shard in build.shards}
@@ -104,7 +102,7 @@ def _cause(build: Build, asset: str, indexed: Indexed, published: dict[str, Any]
         return "lost part"
     if published["index"] != indexed.index:
         return "changed shard"
-    return "newly ordered chunk" if asset == TOKENS else "newly selected shard"
+    return "reselected shard"  # By a filter, a limit, or for tokens the rule for splits.
 
 
 def _earlier_parts(build: Build, asset: str, published: dict[str, dict[str, Any]]) -> list[Record]:

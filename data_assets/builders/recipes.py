@@ -13,6 +13,8 @@ from data_assets.store import Store
 
 # The other keys say how to run an encoder or where its weights lie, not what it computes.
 _NOT_RESULTS = {"model", "subfolder", "revision", "required", "batch_size"}
+# An option that names such a file is read by the encoder. Any other path may be one that it writes.
+_CHECKPOINTS = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".onnx", ".npy", ".npz")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Recipe:
     """What goes into addresses. It holds no local path, so a project can move."""
     model: Model | None = None
     tokenizer: Model | None = None
+    checkpoints: tuple[Model, ...] = ()
 
 
 def latent_recipe(
@@ -45,7 +48,15 @@ def latent_recipe(
             named = identity["options"].pop("tokenizer", None)
             tokenizer = resolve_model(*_tokenizer_of(model, named), root, store)
             identity["tokenizer"] = tokenizer.identity
-    return Recipe(identity, model, tokenizer)
+    checkpoints = {
+        key: resolve_model(value, None, None, root, store)
+        for key, value in config.options.items()
+        if isinstance(value, str)
+        and value.lower().endswith(_CHECKPOINTS)
+        and os.path.isfile(os.path.join(root, os.path.expanduser(value)))
+    }
+    identity |= {f"options.{key}": checkpoint.identity for key, checkpoint in checkpoints.items()}
+    return Recipe(identity, model, tokenizer, tuple(checkpoints.values()))
 
 
 def tokens_recipe(config: TokensConfig, root: str, store: Store) -> Recipe:
@@ -58,7 +69,8 @@ def tokens_recipe(config: TokensConfig, root: str, store: Store) -> Recipe:
 
 def require_unchanged(recipe: Recipe, root: str, store: Store) -> None:
     """Called once a model is loaded, lest new code or weights be stored under the old address."""
-    local = [model for model in (recipe.model, recipe.tokenizer) if model and not model.revision]
+    models = recipe.model, recipe.tokenizer, *recipe.checkpoints
+    local = [model for model in models if model and not model.revision]
     changed = [model.name for model in local if model.identity != local_digest(model, store)]
     encoder = recipe.identity.get("encoder", "")
     if ":" in encoder and source_digest(encoder, root) != recipe.identity["source"]:

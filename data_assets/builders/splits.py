@@ -1,7 +1,6 @@
 """A sample's split, as a function of that sample alone."""
 
 import json
-from collections.abc import Iterable
 
 from data_assets.builders.config import DatasetConfig, SplitsConfig
 from data_assets.errors import Rejected
@@ -14,15 +13,17 @@ _RANGE = 1 << 64
 _OFFICIAL = {"training": "train", "validation": "val", "valid": "val", "dev": "val"}
 
 
-def content_digest(sample: Sample, inputs: Iterable[str]) -> str:
-    """Of the sample's main media or text; failing those, of the first input that it has."""
+def content_digest(sample: Sample, config: DatasetConfig) -> str:
+    """Of the sample's main media or text; else of its document; else of all that it holds.
+
+    It must not go by what encoders read, or adding one would move samples between splits.
+    """
     for kind in KINDS:
         if members := members_of(sample, kind):
             return Source(tuple(sorted(members, key=lambda member: member.digest))).digest
-    for name in inputs:
-        if source := find_input(sample, name):
-            return source.digest
-    return digest(sorted(member.digest for member in sample.members))
+    if config.tokens and (source := find_input(sample, config.tokens.input)):
+        return source.digest
+    return digest(sorted(member.digest for member in sample.members) or sample.meta)
 
 
 def split_hash(sample: Sample, config: DatasetConfig) -> int:
@@ -34,7 +35,7 @@ def split_hash(sample: Sample, config: DatasetConfig) -> int:
             raise Rejected(f'its {rule.from_} is "{name}", which is not train, val or test')
         return SPLITS.index(split)
     if rule.by == "content":
-        group = content_digest(sample, config.all_inputs)
+        group = content_digest(sample, config)
     else:
         group = sample.key if rule.by == "key" else _field(sample, rule.by)
     return int(checksum(group.encode("utf-8", "surrogatepass"))[:16], 16)

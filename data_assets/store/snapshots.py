@@ -1,13 +1,17 @@
 """Snapshots: immutable manifests, and each dataset's history of publishing them."""
 
 import time
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any, Literal, TypedDict, cast
 
 from data_assets.errors import DataAssetsError, choices
-from data_assets.store.store import Store, digest
+from data_assets.store.store import Damaged, Store, digest
 
 SPLITS = ("train", "val", "test")
+
+IMPORTED = "imported"
+"""The `encoder` in the recipe of an imported asset."""
 
 MetaType = Literal["bool", "int", "float", "json"]
 
@@ -51,6 +55,8 @@ class Publication(TypedDict):
     started: float
     """When the build listed its shards."""
     published: float
+    project: str | None
+    """The folder of the config that built it."""
 
 
 def snapshot_id(manifest: Manifest) -> str:
@@ -61,25 +67,61 @@ def manifest_path(dataset: str, snapshot: str) -> str:
     return f"datasets/{dataset}/snapshots/{snapshot}.json"
 
 
-def publish(store: Store, manifest: Manifest, *, started: float) -> str:
+def imported_format(manifest: Manifest) -> str | None:
+    """The format that a snapshot was imported from, or None if it was built."""
+    assets = [*manifest["latents"].values(), manifest["tokenizer"]]
+    recipes = (asset["recipe"] for asset in assets if asset)
+    return next((one["format"] for one in recipes if one.get("encoder") == IMPORTED), None)
+
+
+def publish(
+    store: Store,
+    manifest: Manifest,
+    *,
+    started: float,
+    project: str | None = None,
+    contested: bool = False,
+) -> str:
     """Makes the manifest the latest, unless a build that began later has published since.
 
-    Returns the id of the latest snapshot.
+    Returns the id of the latest snapshot. While another build is under way (`contested`), even an
+    unchanged snapshot gets an entry, so that the other cannot replace it with older news.
     """
     dataset, snapshot = manifest["dataset"], snapshot_id(manifest)
     store.create_json(manifest_path(dataset, snapshot), manifest)
     while True:
-        number, last = _last_publication(store, dataset)
-        if last and (last["snapshot"] == snapshot or started < last["started"] <= time.time()):
+        path, last = last_publication(store, dataset)
+        if last and started < last["started"] <= time.time():
             return last["snapshot"]
-        entry = Publication(snapshot=snapshot, started=started, published=time.time())
-        if store.create_json(f"datasets/{dataset}/history/{number + 1:08}.json", entry):
+        if last and (last["snapshot"], last["project"]) == (snapshot, project) and not contested:
+            return snapshot
+        number = int(PurePosixPath(path).stem) + 1 if path else 1
+        entry = Publication(
+            snapshot=snapshot, started=started, published=time.time(), project=project
+        )
+        if store.create_json(f"datasets/{dataset}/history/{number:08}.json", entry):
             return snapshot
 
 
+def last_publication(store: Store, dataset: str) -> tuple[str | None, Publication | None]:
+    """Its path, and itself."""
+    path = max(store.walk(f"datasets/{dataset}/history"), default=None)
+    return path, cast(Publication, store.read_json(path)) if path else None
+
+
 def latest(store: Store, dataset: str) -> str | None:
-    _, last = _last_publication(store, dataset)
+    _, last = last_publication(store, dataset)
     return last["snapshot"] if last else None
+
+
+def published(store: Store, dataset: str) -> tuple[Manifest | None, dict[str, dict[str, Any]]]:
+    """The latest manifest and its shards by name; nothing if a build has yet to make or mend it."""
+    if name := latest(store, dataset):
+        with suppress(Damaged):
+            manifest = read_manifest(store, dataset, name)
+            shards = store.read_table(manifest["tables"]["shards"]).to_pylist()
+            return manifest, {shard["name"]: shard for shard in shards}
+    return None, {}
 
 
 def history(store: Store, dataset: str) -> dict[str, Publication]:
@@ -103,20 +145,19 @@ def files_of(store: Store, manifest: Manifest) -> list[str]:
     return [*manifest["tables"].values(), *listed]
 
 
-def datasets(store: Store) -> list[str]:
-    """The names that have a snapshot."""
+def datasets(store: Store, having: str | None = "history") -> list[str]:
+    """The names that have been published or, with `having=None`, that have any file."""
     paths = [PurePosixPath(path).parts for path in store.walk("datasets")]
-    return sorted({parts[1] for parts in paths if parts[2:3] == ("history",)})
+    return sorted({parts[1] for parts in paths if having in (None, parts[2])})
 
 
 def read_manifest(store: Store, dataset: str, snapshot: str | None = None) -> Manifest:
     """The manifest of the given snapshot, or of the latest."""
-    newest = None if snapshot else latest(store, dataset)
-    if chosen := snapshot or newest:
+    if chosen := snapshot or latest(store, dataset):
         if manifest := store.read_json(manifest_path(dataset, chosen)):
             return cast(Manifest, manifest)
-        if newest:
-            raise store.damaged(manifest_path(dataset, newest), "is missing")
+        if chosen == latest(store, dataset):
+            raise store.damaged(manifest_path(dataset, chosen), "is missing")
     known = datasets(store)
     if dataset in known:
         raise DataAssetsError(
@@ -128,10 +169,3 @@ def read_manifest(store: Store, dataset: str, snapshot: str | None = None) -> Ma
         f'{store.root} has no snapshot of "{dataset}". {hint} '
         'To build one, run "data-assets materialize".'
     )
-
-
-def _last_publication(store: Store, dataset: str) -> tuple[int, Publication | None]:
-    path = max(store.walk(f"datasets/{dataset}/history"), default=None)
-    if path is None:
-        return 0, None
-    return int(PurePosixPath(path).stem), cast(Publication, store.read_json(path))

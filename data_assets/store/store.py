@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,12 @@ from data_assets.errors import DataAssetsError
 from data_assets.storage import Entry, is_remote, storage_for
 
 FORMAT = 1
+
+_OWN_PATH = re.compile(
+    r"(files|records)/([0-9a-f]{2})/\2[0-9a-f]{30}\.\w+"
+    r"|datasets/[^/]+/((snapshots|pins)/[0-9a-f]{16}|history/\d{8})\.json"
+    r"|(scratch|leases|lost)/[0-9a-f]{32}(-\d+)?(\.json)?"
+)
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -53,8 +60,10 @@ class Store:
         return f"{self.root}/{path}"
 
     def walk(self, folder: str) -> dict[str, Entry]:
+        """The store's own files below a folder. Any others there are the user's, and left alone."""
         entries = self.storage.walk(self.url(folder))
-        return {entry.url[len(self.root) + 1 :]: entry for entry in entries}
+        found = ((entry.url[len(self.root) + 1 :], entry) for entry in entries)
+        return {path: entry for path, entry in found if _OWN_PATH.fullmatch(path)}
 
     def each(self, visit: Callable[[A], B], items: Iterable[A]) -> list[B]:
         """`visit` of every item, in order; side by side where the storage is slow to answer."""

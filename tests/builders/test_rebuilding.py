@@ -1,13 +1,17 @@
 """A part is addressed by what it was made from, so a change rebuilds only what it touches."""
 
 import os
+import py_compile
 import shutil
 
 import pytest
 
 from data_assets import DataAssetsError
+from data_assets.builders.maintenance.leases import building
+from data_assets.builders.snapshot.draft import draft_snapshot
+from data_assets.builders.snapshot.publish import publish_draft
 from data_assets.runtime import open_latents
-from tests.projects import COLOUR, GPT2, LENGTH, Workspace, colour_of, photos, png
+from tests.projects import COLOUR, GPT2, LENGTH, LOG, Workspace, colour_of, photos, png
 
 BOTH = ["a.tar", "b.tar"]
 SCALED = """
@@ -143,3 +147,47 @@ def test_a_change_after_the_build_began_is_never_stored_under_the_old_address(bu
     with pytest.raises(DataAssetsError, match="changed after"):
         built.compute(build)
     assert len(build.missing(build.survey().indexed, "scaled")) == 2
+
+
+def test_comments_and_documents_are_in_no_recipe(built):
+    built.write("scaled.py", "# Scales.\n" + SCALED.replace("model):", "model):  # a path\n"))
+    built.write("weights/README.md", "Trained on Tuesday.")
+    assert built.build() == {}
+
+
+def test_bytecode_that_python_would_trust_does_not_stand_in_for_edited_code(built):
+    helpers = built.write("helpers.py", "def factor(path):\n    return 4\n")
+    py_compile.compile(helpers, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    overwrite_in_place(helpers, lambda: helpers.write_text(helpers.read_text().replace("4", "5")))
+    built.build()
+    assert built.by_key()["0001"]["scaled"][0] == 5
+
+
+def test_a_checkpoint_that_an_option_names_is_in_the_recipe_and_a_log_is_not(built):
+    built.write("mine.py", "def build(device, **options):\n    return lambda images: images")
+    options = {"checkpoint": "last.PT", "log": "calls.txt"}
+    built.configure(latents={"z": COLOUR | {"encoder": "mine:build", "options": options}})
+    for name, content, made in (
+        ("last.PT", "1", BOTH),
+        ("calls.txt", "1", None),
+        ("last.PT", "2", BOTH),
+    ):
+        built.write(name, content)
+        assert built.build().get("z") == made
+
+
+def test_a_model_folder_that_holds_the_store_is_refused(built):
+    built.configure(latents={"z": COLOUR | {"model": "."}})
+    with pytest.raises(DataAssetsError, match="a folder of their own"):
+        built.build()
+
+
+def test_a_slower_run_does_not_bring_back_a_shard_that_a_later_one_saw_removed(built):
+    withdrawn = built.shard("c.tar", photos([30]))
+    built.compute(slow := built.freeze())
+    withdrawn.unlink()
+    with building(slow.store, "d", LOG, "slow"):
+        with building(slow.store, "d", LOG, "quick"):
+            built.build()
+        publish_draft(draft_snapshot(slow))
+    assert built.inspect()["samples"] == {"train": 20}

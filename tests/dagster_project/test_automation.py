@@ -5,10 +5,11 @@ import time
 import dagster as dg
 import pytest
 
-from dagster_project import automation, build_definitions
+from dagster_project import build_definitions
+from dagster_project.jobs import LEASE_TAG
 from data_assets.builders.maintenance.leases import building
-from data_assets.store import Store
-from tests.projects import LOG, photos, tar_bytes
+from data_assets.store import Store, digest
+from tests.projects import LOG, Workspace, photos, tar_bytes
 
 
 class Automation:
@@ -104,16 +105,16 @@ def test_a_shard_that_is_being_copied_is_not_published(auto, workspace, monkeypa
         assert "data/a.tar changed less than" in auto.tick()
 
 
-def test_a_failing_shard_is_tried_three_times_and_again_once_it_changes(
+def test_a_failing_shard_is_tried_ever_more_seldom_and_at_once_when_it_changes(
     auto, workspace, monkeypatch
 ):
-    monkeypatch.setattr(automation, "_CLAIM_SECONDS", 0)
     workspace.write("data/b.tar", tar_bytes(photos([3]))[:600])
+    for minutes in 5, 60, 1200, 1200:
+        assert not auto.run().success
+        for asker in "sensor", "schedule":
+            assert f"failed. It is tried again in {minutes:,} minutes" in auto.tick(asker)
+        later(monkeypatch, 60 * minutes)
     assert not auto.run().success
-    assert "It is tried again in 5 minutes" in auto.tick()
-    monkeypatch.setattr(automation, "RETRY_AFTER", (0, 0))
-    assert [auto.run().success for _ in range(2)] == [False, False]
-    assert auto.tick() == auto.tick("schedule") and "3 runs have failed" in auto.tick()
     workspace.shard("b.tar", photos([3]))
     assert auto.run().success
 
@@ -129,12 +130,39 @@ def test_no_second_run_starts_for_work_under_way(auto, workspace, monkeypatch):
     assert "was cancelled" in auto.tick()
 
 
-def test_a_run_that_was_killed_does_not_hold_the_sensor_for_ever(auto, monkeypatch):
-    run = auto.instance.create_run_for_job(auto.job, tags=auto.tick().tags)
-    auto.instance.report_dagster_event(dg.DagsterEvent("PIPELINE_START", auto.job.name), run.run_id)
-    assert "is under way" in auto.tick()
-    later(monkeypatch, 400)
+def test_a_killed_run_is_closed_and_one_that_never_started_is_not_waited_for(auto, monkeypatch):
+    leased = {LEASE_TAG: digest(str(auto.workspace.store))}
+    killed = auto.instance.create_run_for_job(auto.job, tags=leased)
+    stuck = auto.instance.create_run_for_job(auto.job)
+    assert auto.tick() == f"Run {stuck.run_id[:8]} is under way."
+    assert auto.instance.get_run_by_id(killed.run_id).is_failure
+    later(monkeypatch, 3700)
     assert isinstance(auto.tick(), dg.RunRequest)
+
+
+def test_a_removal_is_published_while_others_arrive_but_a_rename_is_waited_for(
+    auto, workspace, monkeypatch
+):
+    path = workspace.shard("b.tar", photos(range(3, 30)))
+    assert auto.run().success
+    auto.configure(settle=3600)
+    settled = path.stat().st_ctime
+    monkeypatch.setattr(time, "time", lambda: settled + 3600.01)
+    path = path.rename(path.with_name("c.tar"))
+    assert "data/c.tar changed less than" in auto.tick()
+    path.unlink()
+    workspace.shard("new.tar", photos([40]))
+    assert auto.run().success and workspace.inspect()["samples"] == {"train": 2}
+
+
+def test_two_configs_with_one_store_and_name_do_not_undo_each_other(auto, workspace, tmp_path):
+    other = Workspace(tmp_path / "other")
+    other.shard("a.tar", photos([9]))
+    other.configure({"store": str(workspace.store)})
+    other.build()
+    assert f"last published from {other.root}" in auto.tick()
+    workspace.build()
+    assert auto.tick() == "d is up to date."
 
 
 def test_a_wrong_config_is_the_reason_for_skipping(auto, workspace):

@@ -8,8 +8,11 @@ from PIL import Image
 
 from dagster_project import build_definitions
 from dagster_project.partitions import all_partitions
+from data_assets.builders.maintenance.gc import collect_garbage
+from data_assets.builders.maintenance.leases import BuildUnderWay
 from data_assets.builders.previews.histograms import length_counts, shape_counts
 from data_assets.builders.snapshot.draft import draft_snapshot
+from data_assets.store import Store
 from tests.builders.latents.models import small_vae
 from tests.projects import COLOUR, GPT2, photos, png
 
@@ -61,13 +64,16 @@ def test_one_partition_builds_its_own_shards_only(workspace):
     assert 0 < len(others) < 8 and workspace.build() == {"tokens": others}
 
 
-def test_the_runs_of_a_backfill_share_one_shard_list(workspace):
+def test_the_runs_of_a_backfill_share_one_shard_list_and_keep_gc_out_between_them(workspace):
     workspace.shard("a.tar", photos([1]))
     workspace.configure(tokens={"tokenizer": GPT2, "input": "meta.caption"}, partitions=1)
     tags = {"dagster/backfill": "abc"}
     assert execute(workspace, ["raw_shards", "tokenized_chunks"], tags=tags).success
     workspace.shard("b.tar", photos([2]))
+    with pytest.raises(BuildUnderWay):
+        collect_garbage(Store(workspace.store), keep_days=0)
     assert execute(workspace, ["splits", "snapshot"], tags=tags).success
+    collect_garbage(Store(workspace.store), keep_days=0)
     assert workspace.inspect()["samples"] == {"train": 1}
 
 
@@ -109,3 +115,8 @@ def test_histograms_count_every_accepted_sample(pictured):
     assert (
         sum(lengths.values()) == 11 and next(iter(lengths)) == "2 to 3" and lengths["16 to 31"] == 1
     )
+
+
+def test_a_config_with_no_datasets_loads_for_the_sake_of_imports(workspace):
+    workspace.configure({"datasets": {}})
+    assert build_definitions(workspace.config).resolve_all_asset_specs() == []

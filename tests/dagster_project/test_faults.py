@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import dagster as dg
 import psutil
 import pytest
 
@@ -62,6 +63,9 @@ def test_whoever_is_killed_no_rank_stays_and_the_next_run_does_only_what_is_left
     workspace.run("materialize")
     assert watched.encoded(workspace) == left and len(left) < 240
     assert len(workspace.by_key()) == 250
+    with dg.DagsterInstance.from_config(str(workspace.root / ".data-assets")) as instance:
+        statuses = [run.status.name for run in instance.get_runs()]
+    assert statuses == ["SUCCESS", "FAILURE", "FAILURE", "FAILURE", "SUCCESS"]
     collect_garbage(store := Store(workspace.store))
     assert not store.walk("scratch") and not store.walk("leases")
 
@@ -159,7 +163,7 @@ def test_two_runs_at_once_on_a_new_project_encode_each_sample_once(workspace):
         for run in runs:
             run.kill()
     assert watched.encoded(workspace) == list(range(30))
-    assert len(Store(workspace.store).walk("datasets/d/history")) == 1
+    assert len(Store(workspace.store).walk("datasets/d/snapshots")) == 1
 
 
 ON_A_SMALL_DISK = """

@@ -41,7 +41,6 @@ _RESERVED = {
     "dropped",
     TOKENS,
 }
-_RESERVED |= {"view_ids", "view_valid"}
 
 # The kinds of input that each of these keys applies to.
 _APPLIES_TO = {
@@ -289,7 +288,7 @@ class Config(Section):
     launcher: LauncherConfig = LauncherConfig.model_validate({})
     schedule: Annotated[str, AfterValidator(checked_cron)] | None = None
     sensor: SensorConfig = SensorConfig()
-    datasets: dict[str, DatasetConfig] = Field(min_length=1)
+    datasets: dict[str, DatasetConfig]
 
     @field_validator("datasets")
     @classmethod

@@ -12,6 +12,7 @@ import torch
 
 from data_assets.builders.config import LatentConfig
 from data_assets.builders.config.encoders import BUILT_IN
+from data_assets.builders.encoder_source import drop_bytecode
 from data_assets.builders.recipes import Recipe
 from data_assets.errors import DataAssetsError
 from data_assets.shards.inputs import kind_of
@@ -117,8 +118,7 @@ def _import_factory(encoder: str, root: str) -> Callable[..., Any]:
         return importlib.import_module(f"{__package__}.encoders.{encoder}").build
     module, _, name = encoder.partition(":")
     sys.path.insert(0, root)
-    # Bytecode is trusted by size and whole seconds, so it could outlive a quick edit.
-    sys.dont_write_bytecode = True
+    drop_bytecode(encoder, root)
     return getattr(importlib.import_module(module), name)
 
 

@@ -31,7 +31,8 @@ def list_snapshots(store: Store, dataset: str) -> list[dict[str, Any]]:
 
 def set_pin(store: Store, dataset: str, snapshot: str | None, *, pinned: bool) -> str:
     """Returns the snapshot's id, which is the latest's if none is given."""
-    snapshot = snapshots.snapshot_id(read_manifest(store, dataset, snapshot))
+    if pinned or snapshot not in snapshots.stored(store, dataset, "pins"):
+        snapshot = snapshots.snapshot_id(read_manifest(store, dataset, snapshot))
     if pinned:
         store.create_json(snapshots.pin_path(dataset, snapshot), {})
     else:

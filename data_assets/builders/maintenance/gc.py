@@ -2,10 +2,14 @@
 
 import itertools
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from data_assets.builders.maintenance.leases import all_leases, maintaining
+from data_assets.errors import DataAssetsError
+from data_assets.storage import Entry
 from data_assets.store import Store, snapshots
+from data_assets.store.snapshots import Publication
 
 KEEP_DAYS = 30.0
 _DAY = 24 * 60 * 60
@@ -38,23 +42,13 @@ def find_garbage(store: Store, keep_days: float = KEEP_DAYS) -> Garbage:
     used: set[str] = set()
     doomed: list[tuple[str, str]] = []
     publications = []
-    for dataset in snapshots.datasets(store):
+    for dataset in snapshots.datasets(store, having=None):
         history = snapshots.history(store, dataset)
-        entries = list(history.values())
-        snapshots.read_manifest(store, dataset)  # Without the latest, all would look unused.
-        kept = {entries[-1]["snapshot"], *snapshots.stored(store, dataset, "pins")}
-        kept |= {
-            entry["snapshot"]
-            for entry, successor in itertools.pairwise(entries)
-            if successor["published"] > since
-        }
-        for name in snapshots.stored(store, dataset):
-            if name in kept:
-                used.update(
-                    snapshots.files_of(store, snapshots.read_manifest(store, dataset, name))
-                )
-            else:
-                doomed.append((dataset, name))
+        kept = set()
+        for name, paths in _kept(store, dataset, list(history.values()), catalog, since):
+            kept.add(name)
+            used.update(paths)
+        doomed += [(dataset, name) for name in snapshots.stored(store, dataset) if name not in kept]
         publications += [path for path, entry in history.items() if entry["snapshot"] not in kept]
 
     needs = {
@@ -78,3 +72,25 @@ def find_garbage(store: Store, keep_days: float = KEEP_DAYS) -> Garbage:
     manifests = [snapshots.manifest_path(*snapshot) for snapshot in doomed]
     stages = [publications, manifests, stale, [*unused, *dead, *scratch]]
     return Garbage(doomed, [{path: entries_by_path[path].size for path in s} for s in stages])
+
+
+def _kept(
+    store: Store, dataset: str, history: list[Publication], catalog: dict[str, Entry], since: float
+) -> Iterator[tuple[str, list[str]]]:
+    """The snapshots that stay, each with the files that it needs."""
+    vital = {*snapshots.stored(store, dataset, "pins"), *(one["snapshot"] for one in history[-1:])}
+    recent = {
+        old["snapshot"] for old, new in itertools.pairwise(history) if new["published"] > since
+    }
+    for name in vital | set(snapshots.stored(store, dataset)):
+        entry = catalog.get(snapshots.manifest_path(dataset, name))
+        if name in vital or name in recent or (entry and entry.modified > since):
+            try:
+                yield name, snapshots.files_of(store, snapshots.read_manifest(store, dataset, name))
+            except DataAssetsError as error:
+                if name in vital:  # Without it, all its files would look unused.
+                    raise DataAssetsError(
+                        f"Nothing was removed, since {dataset}@{name} cannot be read. {error} To "
+                        f"give it up, remove its pin, or the folder {store.url('datasets')}/{dataset}."
+                    ) from None
+                yield name, []

@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from data_assets.errors import DataAssetsError
-from data_assets.store import Record, Store
+from data_assets.store import Record, Store, digest
 
 _RENEWAL = 60
 _EXPIRY = 600
@@ -50,6 +50,13 @@ def maintaining(store: Store) -> Iterator[None]:
         yield
 
 
+def bridge(store: Store, dataset: str, run: str, *, open: bool) -> None:
+    """Opens or closes a lease that no process holds, to span the minutes between two runs."""
+    store.delete(path := f"leases/{digest(dataset, run)}-0.json")
+    if open:
+        store.create_json(path, {"dataset": dataset, "run": run, "host": socket.gethostname()})
+
+
 def live_leases(store: Store) -> list[Record]:
     return [lease for lease in all_leases(store).values() if lease]
 
@@ -58,7 +65,8 @@ def all_leases(store: Store) -> dict[str, Record | None]:
     """By path. A lease whose holder has died is None."""
     leases: dict[str, Record | None] = {}
     for path, entry in store.walk("leases").items():
-        if time.time() - entry.modified > _EXPIRY or _died_here(Path(path).name.partition("-")[0]):
+        alive = _alive_here(Path(path).name.partition("-")[0])
+        if not (time.time() - entry.modified < _EXPIRY if alive is None else alive):
             leases[path] = None
         elif lease := store.read_json(path):
             leases[path] = lease
@@ -103,12 +111,14 @@ def _lock_path(name: str) -> Path:
     return Path(tempfile.gettempdir(), f"data-assets-lease-{name}")
 
 
-def _died_here(name: str) -> bool:
-    """On its own machine, a killed holder is known at once: the kernel has freed its lock."""
+def _alive_here(name: str) -> bool | None:
+    """On the holder's own machine its lock tells at once, since the kernel frees a dead one's."""
     if not _lock_path(name).exists():
-        return False
+        return None
     try:
         with FileLock(_lock_path(name), blocking=False):
-            return True
-    except (Timeout, PermissionError):
-        return False
+            return False
+    except Timeout:
+        return True
+    except PermissionError:
+        return None

@@ -1,6 +1,7 @@
 """Checks every file of a store, and clears the way for damaged ones to be built again."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePosixPath
@@ -44,6 +45,8 @@ def verify(store: Store) -> Report:
 
     present = {*documents, *files}
     recorded = {path for one in report.documents.values() for path in one.get("files", ())}
+    marks = (one for one in report.documents.values() if one.get("fresh") in present)
+    recorded |= {mark["publication"] for mark in marks}
     for user, is_latest, paths in _needs(store, report, present):
         if is_latest:
             report.latest.update(paths)
@@ -68,12 +71,10 @@ def repair(store: Store) -> Report:
         # The parts in use come first: one of them is made again, for the empty prompt.
         for path in sorted(report.documents, key=lambda path: path not in report.latest):
             document = report.documents[path]
-            broken = bad & {*document.get("files", ()), *document.get("tables", {}).values()}
+            broken = bad & set(document.get("files", ()))
             if broken or "fresh" in document:
                 store.delete(path)
-            if "tables" in document and broken:
-                bad.add(path)
-            elif broken and broken == {empty := document.get("empty")}:
+            if broken == {empty := document.get("empty")}:
                 if empty in redone:  # All parts of the asset share that file, and are sound.
                     del document["files"][empty]
                     store.create_json(path, document | {"empty": None})
@@ -81,10 +82,14 @@ def repair(store: Store) -> Report:
         for path in bad:
             store.create_json(_lost_path(path), {"path": path})
             store.delete(path)
+            if PurePosixPath(path).parent.name == "pins":  # Its name is all that a pin says.
+                store.create_json(path, {})
     return report
 
 
-def _needs(store: Store, report: Report, present: set[str]) -> list[tuple[str, bool, list[str]]]:
+def _needs(
+    store: Store, report: Report, present: set[str]
+) -> Iterator[tuple[str, bool, list[str]]]:
     """For each published snapshot: its name, whether it is the latest, and the paths it needs."""
     published: dict[tuple[str, str], None] = {}
     latest = {}
@@ -92,9 +97,10 @@ def _needs(store: Store, report: Report, present: set[str]) -> list[tuple[str, b
         if (parts := PurePosixPath(path).parts)[::2] == ("datasets", "history"):
             latest[parts[1]] = report.documents[path]["snapshot"]
             published[parts[1], latest[parts[1]]] = None
-    needs = []
+        elif parts[::2] == ("datasets", "pins"):
+            published[parts[1], PurePosixPath(path).stem] = None
     for dataset, name in published:
-        paths, is_latest = [snapshots.manifest_path(dataset, name)], latest[dataset] == name
+        paths, is_latest = [snapshots.manifest_path(dataset, name)], latest.get(dataset) == name
         if manifest := cast(Manifest | None, report.documents.get(paths[0])):
             tables = list(manifest["tables"].values())
             if any(path in report.faults or path not in present for path in tables):
@@ -104,8 +110,7 @@ def _needs(store: Store, report: Report, present: set[str]) -> list[tuple[str, b
                 if is_latest:
                     shards = store.read_table(manifest["tables"]["shards"], ["records"])
                     paths += map(record_path, shards["records"].combine_chunks().flatten().tolist())
-        needs.append((f"{dataset}@{name}", is_latest, paths))
-    return needs
+        yield f"{dataset}@{name}", is_latest, paths
 
 
 def _read(store: Store, path: str) -> Record | str:

@@ -24,7 +24,7 @@ def add_reconstructions(
         return
     try:
         cells = list(_cells(build, asset, indexed, encoder))
-    except (RuntimeError, TypeError) as error:  # Decoding can take more memory than encoding.
+    except Exception as error:  # Decoding may need more memory, and is not worth a failed build.
         log.warning(f"there will be no picture of reconstructions: {error}")
         return
     if cells:
@@ -40,6 +40,8 @@ def _cells(
         mean = encoder([[pixels]])["mean"]  # In the dtype of the store, with its rounding.
         with torch.inference_mode():
             latent = (mean[:, 0] if views else mean).to(encoder.device, vae.dtype)
+            if latent.ndim == 5 and not encoder.extra("temporal"):
+                latent = latent[:, :, 0]
             (decoded,) = vae.decode(latent, return_dict=False)
         image = decoded[0, :, 0] if decoded.ndim == 5 else decoded[0]
         image = ((image.float().nan_to_num() + 1) * 127.5).clamp(0, 255).byte()

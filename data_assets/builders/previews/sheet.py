@@ -13,10 +13,10 @@ from data_assets.builders.build import Build, Indexed
 from data_assets.builders.media import decode
 from data_assets.builders.media.text import decode_text, require_text
 from data_assets.builders.previews.drawing import grid
-from data_assets.builders.selection import select
+from data_assets.builders.selection import selector
 from data_assets.errors import Rejected
 from data_assets.shards.formats import member_reader
-from data_assets.shards.index import read_index
+from data_assets.shards.index import iter_index
 from data_assets.shards.inputs import META, find_input, kind_of, members_of
 from data_assets.shards.samples import Sample
 from data_assets.store import Record, digest
@@ -24,6 +24,7 @@ from data_assets.store import Record, digest
 T = TypeVar("T")
 
 _SHARDS, _SAMPLES, _COLUMNS, _CHARACTERS = 3, 12, 6, 200
+_FIRST = 1000  # A corpus shard can have millions.
 _PICTURED = ("image", "video", "views")
 
 
@@ -49,14 +50,22 @@ def decoded_inputs(
     build: Build, indexed: Indexed, asset: str, most: int
 ) -> list[tuple[Sample, np.ndarray]]:
     """The first input of some samples, as the asset's encoder gets it."""
-    samples, config = read_index(build.store, indexed.index), build.config.latents[asset]
-    found = []
+    dataset, config = build.config, build.config.latents[asset]
+    sources_of, found = selector(dataset, asset), []
+    usable = [sample for sample in _first_samples(build, indexed) if sources_of(sample)]
     with member_reader(indexed.shard) as read:
-        for position, (source, *_) in spread(list(select(samples, build.config, asset)), most):
+        for sample in spread(usable, most):
+            members = [*map(read, sources_of(sample)[0].members)]
             with suppress(Rejected):
-                value = decode(config.input[0], [*map(read, source.members)], None, config).value
-                found.append((samples[position], np.asarray(value)))
+                decoded = decode(
+                    config.input[0], members, None, config, dataset.clip, dataset.limits
+                )
+                found.append((sample, np.asarray(decoded.value)))
     return found
+
+
+def _first_samples(build: Build, indexed: Indexed) -> list[Sample]:
+    return list(itertools.islice(iter_index(build.store, indexed.index), _FIRST))
 
 
 def first_frame(pixels: np.ndarray) -> Image.Image:
@@ -75,7 +84,7 @@ def _draw(build: Build, shards: Sequence[Indexed]) -> Record:
         if asset:
             shown = decoded_inputs(build, indexed, asset, most)
         else:
-            shown = [(sample, None) for sample in read_index(build.store, indexed.index)[:most]]
+            shown = [(sample, None) for sample in _first_samples(build, indexed)[:most]]
         captions = _captions(build, indexed, [sample for sample, _ in shown])
         for caption, (sample, pixels) in zip(captions, shown, strict=True):
             row = {"number": len(rows) + 1, "shard": indexed.shard.name, "key": sample.key}

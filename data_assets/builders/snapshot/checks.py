@@ -53,7 +53,9 @@ def latents_finite(draft: Draft) -> Finding | None:
 def splits_not_empty(draft: Draft) -> Finding | None:
     """Every split that was asked for has samples."""
     if not (total := sum(draft.samples.values())):
-        return Finding('No sample is left to publish. Check "shards" and the inputs.', blocks=True)
+        filtered = draft.total("filtered")
+        advice = f'"filter" rules out {filtered:,}' if filtered else 'Check "shards" and the inputs'
+        return Finding(f"No sample is left to publish. {advice}.", blocks=True)
     if empty := [split for split, count in draft.samples.items() if not count]:
         return Finding(
             f'The split "{empty[0]}" is empty: none of the {total:,} samples falls into it. '

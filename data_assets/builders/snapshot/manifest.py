@@ -96,6 +96,7 @@ def _shards(draft: Draft) -> pa.Table:
             "index": shard.indexed.index,
             "rows": shard.rows["rows"],
             "samples": shard.indexed.samples,
+            "size": shard.indexed.shard.file.size,
             "records": shard.records,
             **{f"{fact}.{asset}": (shard.parts[asset] or {}).get(fact) for fact, asset in makers},
         }
@@ -103,7 +104,7 @@ def _shards(draft: Draft) -> pa.Table:
     )
     columns = dict.fromkeys(["name", "url", "index", "rows"], _TEXT)
     columns |= {f"{fact}.{asset}": kind for (fact, asset), kind in makers.items()}
-    return _table(rows, **columns, samples=_NUMBER, records=pa.list_(_TEXT))
+    return _table(rows, **columns, samples=_NUMBER, size=_NUMBER, records=pa.list_(_TEXT))
 
 
 def _spans(draft: Draft) -> pa.Table:

@@ -73,7 +73,7 @@ def _rows(
     store: Store, indexed: Indexed, config: DatasetConfig, parts: Parts, types: dict[str, set[str]]
 ) -> Iterator[Row]:
     """One for each sample that is not filtered. Notes the `types` of the accepted ones' fields."""
-    inputs, claimed = config.inputs, config.all_inputs
+    inputs = config.inputs
     ledgers = {asset: _entries(store, parts.get(asset)) for asset in inputs}
     for position, sample in enumerate(iter_index(store, indexed.index)):
         entries = {asset: next(ledger) for asset, ledger in ledgers.items()}
@@ -91,7 +91,7 @@ def _rows(
             row.update(column for place in places for column in place.items())
             for name, seen in types.items():
                 seen.add(_type(sample.get(name)))
-        row["content"] = content_digest(sample, claimed)
+        row["content"] = content_digest(sample, config)
         for name in config.meta:
             row[f"meta.{name}"] = None if (value := sample.get(name)) is None else json.dumps(value)
         yield row

@@ -70,8 +70,8 @@ def test_the_latest_and_the_pinned_stay_whole_and_nothing_is_built_again(three):
 def test_the_parts_of_a_build_that_failed_stay_and_its_scratch_files_go(three):
     three.shard("b.tar", photos([3]))
     three.compute(three.freeze())
-    three.write("store/scratch/half", "x")
-    assert list(collect_garbage(Store(three.store)).files) == ["scratch/half"]
+    three.write(f"store/scratch/{'0' * 32}", "half")
+    assert list(collect_garbage(Store(three.store)).files) == [f"scratch/{'0' * 32}"]
     assert three.build() == {}
 
 
@@ -108,7 +108,7 @@ def test_a_lease_is_renewed_while_held_and_one_from_another_machine_expires(tmp_
     with leases.building(store, "d", LOG):
         wait_for(lambda: not any(path.endswith("-0.json") for path in store.walk("leases")))
         assert {lease["dataset"] for lease in leases.live_leases(store)} == {"d"}
-    store.create_json("leases/elsewhere-0.json", {"dataset": "e"})
+    store.create_json(f"leases/{'e' * 32}-0.json", {"dataset": "e"})
     assert leases.live_leases(store) == [{"dataset": "e"}]
     monkeypatch.setattr(leases, "_EXPIRY", -1)
     assert leases.live_leases(store) == []

@@ -5,8 +5,12 @@ import transformers
 
 from data_assets import DataAssetsError
 from data_assets.builders.freshness import is_fresh
+from data_assets.builders.maintenance.catalog import set_pin
 from data_assets.builders.maintenance.gc import collect_garbage
 from data_assets.builders.maintenance.verify import repair, verify
+from data_assets.builders.plan import plan_dataset
+from data_assets.builders.project import Project
+from data_assets.runtime import open_latents
 from data_assets.store import Store
 from tests.builders.latents.models import small_clip
 from tests.projects import COLOUR, GPT2, photos
@@ -97,3 +101,43 @@ def test_gc_removes_nothing_while_the_latest_snapshot_cannot_be_read(built):
     with pytest.raises(DataAssetsError, match="is missing"):
         collect_garbage(Store(built.store), keep_days=0)
     assert len(list(built.store.rglob("*.safetensors"))) == 2
+
+
+def test_the_users_own_files_in_a_store_are_never_touched(built):
+    names = "datasets/d/history/.DS_Store", "datasets/raw/a.tar", "files/a/b.npy", "scratch/notes"
+    own = [built.write(f"store/{name}", "mine") for name in (*names, "records/ab/mine.json")]
+    assert repair(store := Store(built.store)).faults == {}
+    collect_garbage(store, keep_days=0)
+    assert all(path.exists() for path in own) and len(values(built)) == 8
+
+
+def test_no_damage_to_the_catalog_or_to_a_shared_table_costs_a_pinned_snapshot(built, tmp_path):
+    pinned = set_pin(store := Store(built.store), "d", None, pinned=True)
+    built.shard("c.tar", photos([9]))
+    built.build()
+    shutil.copytree(built.store, tmp_path / "sound")
+    spans = store.read_json(f"datasets/d/snapshots/{pinned}.json")["tables"]["spans"]
+    for path in [spans, *store.walk("datasets/d/pins"), *store.walk("datasets/d/history")]:
+        flip(built.store / path)
+        repair(store)
+        plan_dataset(Project(built.config), "d")
+        assert built.build() == {}
+        collect_garbage(store, keep_days=0)
+        assert len(open_latents(built.store, "d", "train", snapshot=pinned)) == 8, path
+        assert verify(store).faults == {} and len(values(built)) == 9
+        shutil.rmtree(built.store)
+        shutil.copytree(tmp_path / "sound", built.store)
+
+
+def test_a_lost_publication_is_named_and_its_snapshot_is_not_collected(built):
+    built.shard("c.tar", photos([9]))
+    built.build()
+    (built.store / (path := "datasets/d/history/00000002.json")).unlink()
+    assert verify(store := Store(built.store)).faults == {path: "is missing"}
+    assert collect_garbage(store).snapshots == []
+
+
+def test_a_retired_dataset_is_collected_once_its_folder_is_deleted(built):
+    shutil.rmtree(built.store / "datasets" / "d")
+    collect_garbage(store := Store(built.store), keep_days=0)
+    assert store.walk("files") == store.walk("records") == {}

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from data_assets.builders.config import SplitsConfig
 from data_assets.builders.splits import split_at
 from data_assets.runtime import open_tokens
-from tests.projects import COLOUR, GPT2, photos, png
+from tests.projects import COLOUR, GPT2, LENGTH, photos, png
 
 
 def splits(workspace, **rule):
@@ -94,3 +94,15 @@ def test_changing_the_val_share_never_moves_a_test_sample(position, test, val, o
     one, other = (split_at(position, SplitsConfig(val=v, test=test)) for v in (val, other_val))
     assert (one == "test") == (other == "test")
     assert val > other_val or one != "val" or other == "val"
+
+
+def test_adding_an_encoder_moves_no_sample_that_has_only_metadata(workspace):
+    workspace.shard(
+        "a.tar", {f"{n}.json": {"caption": f"c{n}", "title": f"t{n}"} for n in range(40)}
+    )
+    found = []
+    for latents in {"b": LENGTH}, {"a": LENGTH | {"input": "meta.title"}, "b": LENGTH}:
+        workspace.configure(latents=latents, splits={"val": 0.5})
+        workspace.build()
+        found.append(list(workspace.by_key("val")))
+    assert found[0] == found[1]

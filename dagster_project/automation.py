@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import dagster as dg
@@ -69,7 +70,7 @@ def _under_way(instance: dg.DagsterInstance, store: Store, dataset: str) -> str 
     return None
 
 
-def _held_back(runs: list[dg.RunRecord], state: str) -> str | None:
+def _held_back(runs: Sequence[dg.RunRecord], state: str) -> str | None:
     """Why these very shards and recipes are not tried again, given the newest runs."""
     failed = list(
         itertools.takewhile(
@@ -90,11 +91,11 @@ def _held_back(runs: list[dg.RunRecord], state: str) -> str | None:
         return None
     return (
         f"Run {last.dagster_run.run_id[:8]} {'was cancelled' if cancelled else 'failed'}. It is "
-        f"tried again in {counted(int(wait // 60) + 1, 'minute')}, or when a shard or a recipe changes."
+        f"tried again in {counted(int(wait // 60) + 1, 'minute')}, or when anything changes."
     )
 
 
-def _claimed(store: Store, runs: list[dg.RunRecord], state: str, asker: str) -> str | None:
+def _claimed(store: Store, runs: Sequence[dg.RunRecord], state: str, asker: str) -> str | None:
     """The sensor and the schedule can tick together, before the run of either exists."""
     address = digest("request", state, runs[0].dagster_run.run_id if runs else None)
     claim = store.commit(address, {"files": {}, "asker": asker, "time": time.time()})

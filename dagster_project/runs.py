@@ -16,6 +16,7 @@ from data_assets.errors import DataAssetsError
 def materialize(project: Project, datasets: Sequence[str] = ()) -> None:
     """Brings these datasets, or all, up to date. One that fails does not hold back the others."""
     configs = {name: project.dataset(name) for name in datasets or project.config.datasets}
+    project.store.walk("leases")  # A store that cannot be reached is then said so once.
     definitions = dg.Definitions.merge(
         build_definitions(project.path), dg.Definitions(loggers={"console": _terminal})
     )

@@ -18,6 +18,7 @@ from data_assets.shards.discover import discover
 from data_assets.shards.formats import is_corpus
 from data_assets.shards.index import index_shard, iter_index
 from data_assets.shards.samples import BrokenShard, Shard, Wanted
+from data_assets.storage import storage_for
 from data_assets.store import Record, Store, checksum, digest
 
 # The limits that can refuse a sample while a part is made, and the kinds of input that they bound.
@@ -91,7 +92,10 @@ class Build(BaseModel):
         wanted = set(range(self.config.partitions) if partitions is None else partitions)
         shards = [shard for shard in self.shards if self.partition_of(shard.name) in wanted]
         survey = Survey([], {})
-        for shard, result in zip(shards, self.store.each(self._visit, shards), strict=True):
+        threads = max((storage_for(shard.file.url).concurrency for shard in shards), default=1)
+        for shard, result in zip(
+            shards, self.store.each(self._visit, shards, threads), strict=True
+        ):
             if isinstance(result, Indexed):
                 survey.indexed.append(result)
             else:

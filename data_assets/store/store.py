@@ -65,11 +65,11 @@ class Store:
         found = ((entry.url[len(self.root) + 1 :], entry) for entry in entries)
         return {path: entry for path, entry in found if _OWN_PATH.fullmatch(path)}
 
-    def each(self, visit: Callable[[A], B], items: Iterable[A]) -> list[B]:
+    def each(self, visit: Callable[[A], B], items: Iterable[A], at_least: int = 1) -> list[B]:
         """`visit` of every item, in order; side by side where the storage is slow to answer."""
-        if self.storage.concurrency == 1:
+        if (threads := max(self.storage.concurrency, at_least)) == 1:
             return list(map(visit, items))
-        with ThreadPoolExecutor(self.storage.concurrency) as pool:
+        with ThreadPoolExecutor(threads) as pool:
             return list(pool.map(visit, items))
 
     def delete(self, path: str) -> None:

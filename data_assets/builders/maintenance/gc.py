@@ -91,6 +91,6 @@ def _kept(
                 if name in vital:  # Without it, all its files would look unused.
                     raise DataAssetsError(
                         f"Nothing was removed, since {dataset}@{name} cannot be read. {error} To "
-                        f"give it up, remove its pin, or the folder {store.url('datasets')}/{dataset}."
+                        f"give it up, remove its pin, or datasets/{dataset} in the store."
                     ) from None
                 yield name, []

@@ -106,7 +106,8 @@ def test_gc_removes_nothing_while_the_latest_snapshot_cannot_be_read(built):
 def test_the_users_own_files_in_a_store_are_never_touched(built):
     names = "datasets/d/history/.DS_Store", "datasets/raw/a.tar", "files/a/b.npy", "scratch/notes"
     own = [built.write(f"store/{name}", "mine") for name in (*names, "records/ab/mine.json")]
-    assert repair(store := Store(built.store)).faults == {}
+    store = Store(built.store)
+    assert repair(store).faults == {}
     collect_garbage(store, keep_days=0)
     assert all(path.exists() for path in own) and len(values(built)) == 8
 

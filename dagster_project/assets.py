@@ -87,7 +87,7 @@ def _splits(dataset: str, parts: list[dg.AssetsDefinition]) -> dg.AssetsDefiniti
     def splits(context: dg.AssetExecutionContext, data_assets: Builds) -> Results:
         """Each sample's split, or the reason why it is rejected."""
         with data_assets.step(context, dataset) as build:
-            draft = draft_snapshot(build)
+            draft = draft_snapshot(build, context.log)
             results = checks.results(context, draft)
             yield dg.MaterializeResult(metadata=reports.splits(draft), check_results=results)
 
@@ -114,4 +114,4 @@ def _asset(
 
 
 def _survey(context: dg.AssetExecutionContext, build: Build) -> Survey:
-    return build.survey(map(int, context.partition_keys))
+    return build.survey(map(int, context.partition_keys), context.log)

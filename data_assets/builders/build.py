@@ -1,5 +1,6 @@
 """A build: one dataset's shard list and recipes, frozen when work on it starts."""
 
+import logging
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pydantic import BaseModel
 from data_assets.builders.config import DatasetConfig
 from data_assets.builders.config.launcher import LauncherConfig
 from data_assets.builders.config.schema import TOKENS
+from data_assets.builders.progress import Progress
 from data_assets.builders.project import Project
 from data_assets.builders.recipes import Recipe, latent_recipe, tokens_recipe
 from data_assets.builders.selection import selection_key, summarize, wanted_by
@@ -20,6 +22,8 @@ from data_assets.shards.index import index_shard, iter_index
 from data_assets.shards.samples import BrokenShard, Shard, Wanted
 from data_assets.storage import storage_for
 from data_assets.store import Record, Store, checksum, digest
+
+_LOG = logging.getLogger(__name__)
 
 # The limits that can refuse a sample while a part is made, and the kinds of input that they bound.
 _LIMITED_KINDS: dict[str, set[str | None]] = {
@@ -87,15 +91,20 @@ class Build(BaseModel):
     def partition_of(self, shard: str) -> int:
         return int(checksum(shard.encode(errors="replace")), 16) % self.config.partitions
 
-    def survey(self, partitions: Iterable[int] | None = None) -> Survey:
+    def survey(self, partitions: Iterable[int] | None = None, log: logging.Logger = _LOG) -> Survey:
         """Indexes the shards of these partitions, or all. A broken one does not stop the rest."""
         wanted = set(range(self.config.partitions) if partitions is None else partitions)
         shards = [shard for shard in self.shards if self.partition_of(shard.name) in wanted]
+        progress = Progress(log.info, len(shards), f"shards of {self.dataset} indexed")
+
+        def visit(shard: Shard) -> Indexed | str:
+            result = self._visit(shard)
+            progress.advance()
+            return result
+
         survey = Survey([], {})
         threads = max((storage_for(shard.file.url).concurrency for shard in shards), default=1)
-        for shard, result in zip(
-            shards, self.store.each(self._visit, shards, threads), strict=True
-        ):
+        for shard, result in zip(shards, self.store.each(visit, shards, threads), strict=True):
             if isinstance(result, Indexed):
                 survey.indexed.append(result)
             else:

@@ -4,7 +4,6 @@ import logging
 import os
 import socket
 import sys
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from data_assets.builders.latents.job import JOB_FILE, Job, error_file
 from data_assets.builders.launchers.lifeline import hold_lifeline
 from data_assets.builders.launchers.torchrun import own_rank
 from data_assets.builders.previews.reconstructions import add_reconstructions
+from data_assets.builders.progress import Progress
 from data_assets.builders.recipes import require_unchanged
 from data_assets.errors import DataAssetsError, counted, explain
 
@@ -52,7 +52,7 @@ def work(job: Job, rank: int, device: torch.device) -> None:
         "rank": rank,
         "host": socket.gethostname(),
     }
-    progress = _Progress(sum(indexed.inputs[asset]["samples"] for indexed in share))
+    progress = Progress(log.info, sum(one.inputs[asset]["samples"] for one in share), "samples")
     log.info(f"encoding {counted(len(share), 'shard')} on {device}")
     for indexed in share:
         try:
@@ -64,23 +64,6 @@ def work(job: Job, rank: int, device: torch.device) -> None:
             add_reconstructions(record, build, asset, indexed, encoder)
         build.store.commit(build.address(indexed, asset), record | made_by)
     progress.report()
-
-
-class _Progress:
-    def __init__(self, total: int) -> None:
-        self.total, self._done = total, 0
-        self._began = self._reported = time.monotonic()
-
-    def advance(self, samples: int) -> None:
-        self._done += samples
-        # Long jobs report ever more seldom, since every line is a row in Dagster's database.
-        if time.monotonic() - self._reported > 5 + (self._reported - self._began) / 50:
-            self.report()
-
-    def report(self) -> None:
-        self._reported = time.monotonic()
-        rate = self._done / (self._reported - self._began)
-        log.info(f"{self._done:,} of {self.total:,} samples, {rate:,.1f} a second")
 
 
 def _device(local_rank: int) -> torch.device:

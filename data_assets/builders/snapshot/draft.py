@@ -1,5 +1,6 @@
 """A draft: what a build would publish, gathered from the store shard by shard."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,11 +8,14 @@ from functools import cached_property, partial
 
 from data_assets.builders.build import Build, Indexed
 from data_assets.builders.config.schema import asset_path
+from data_assets.builders.progress import Progress
 from data_assets.builders.snapshot.rows import Parts, rows_address, write_rows
 from data_assets.builders.splits import requested_splits
 from data_assets.errors import DataAssetsError, listing
 from data_assets.store import Record
 from data_assets.store.snapshots import SPLITS
+
+_LOG = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Draft:
                     yield {"shard": shard.indexed.shard.name, **row}
 
 
-def draft_snapshot(build: Build) -> Draft:
+def draft_snapshot(build: Build, log: logging.Logger = _LOG) -> Draft:
     """Assigns every sample of the whole shards to its split, or rejects it."""
     survey = build.survey()
     for asset in build.config.inputs:
@@ -66,12 +70,12 @@ def draft_snapshot(build: Build) -> Draft:
                 f"{build.dataset}/{asset_path(asset)} is not up to date. Materialize all its "
                 f"partitions first. It lacks:{listing(one.shard.name for one in missing)}"
             )
-    return Draft(
-        build, build.store.each(partial(_draft_shard, build), survey.indexed), survey.broken
-    )
+    progress = Progress(log.info, len(survey.indexed), f"shards of {build.dataset} split")
+    shards = build.store.each(partial(_draft_shard, build, progress), survey.indexed)
+    return Draft(build, shards, survey.broken)
 
 
-def _draft_shard(build: Build, indexed: Indexed) -> ShardDraft:
+def _draft_shard(build: Build, progress: Progress, indexed: Indexed) -> ShardDraft:
     assets = [asset for asset, read in indexed.inputs.items() if read["samples"]]
     parts = dict.fromkeys(indexed.inputs) | {name: build.part(indexed, name) for name in assets}
     address = rows_address(indexed, build.config, parts)
@@ -79,4 +83,5 @@ def _draft_shard(build: Build, indexed: Indexed) -> ShardDraft:
         address, lambda: write_rows(build.store, indexed, build.config, parts)
     )
     records = [*(build.address(indexed, asset) for asset in assets), address]
+    progress.advance()
     return ShardDraft(indexed, parts, rows, records)

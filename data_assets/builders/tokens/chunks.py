@@ -12,6 +12,7 @@ import pyarrow as pa
 from data_assets.builders.build import Build, Indexed
 from data_assets.builders.config.schema import TOKENS
 from data_assets.builders.media.text import decode_text, require_document, require_text
+from data_assets.builders.progress import Progress
 from data_assets.builders.recipes import require_unchanged
 from data_assets.builders.selection import chunk_order, selector
 from data_assets.builders.tokens.tokenizer import DocumentTokenizer
@@ -38,13 +39,11 @@ def tokenize_missing(build: Build, shards: Sequence[Indexed], log: logging.Logge
         return []
     tokenizer = DocumentTokenizer(recipe.tokenizer, recipe.identity["eos"])
     require_unchanged(recipe, build.root, build.store)
-    reported = time.monotonic()
-    for done, indexed in enumerate(missing, 1):
+    progress = Progress(log.info, len(missing), f"shards of {build.dataset} tokenized")
+    for indexed in missing:
         record = _write_chunk(build, indexed, tokenizer)
         build.store.commit(build.address(indexed, TOKENS), record)
-        if time.monotonic() - reported > 5:
-            log.info(f"{build.dataset}/{TOKENS}: {done:,} of {len(missing):,} shards")
-            reported = time.monotonic()
+        progress.advance()
     return missing
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import dagster as dg
 
 from dagster_project.jobs import identifier
-from data_assets.builders.exchange import imported_format
 from data_assets.builders.project import Project
 from data_assets.errors import DataAssetsError
 from data_assets.store import Store, snapshots
@@ -27,7 +26,7 @@ def _spec(store: Store, dataset: str) -> dg.AssetSpec | None:
     except (DataAssetsError, OSError) as error:
         dg.get_dagster_logger().warning(f'"{dataset}" is not shown: {error}')
         return None
-    if (format := imported_format(manifest)) is None:
+    if (format := snapshots.imported_format(manifest)) is None:
         return None  # Another config builds it in the same store.
     metadata: dict[str, Any] = {
         "snapshot": snapshots.snapshot_id(manifest),

@@ -24,7 +24,7 @@ from data_assets.builders.config.schema import (
     _check_names,
 )
 from data_assets.builders.config.section import BadKey
-from data_assets.builders.exchange import IMPORTED, imported_format, load_format
+from data_assets.builders.exchange import load_format
 from data_assets.builders.exchange.items import Item, bytes_of
 from data_assets.builders.latents.part import PartWriter
 from data_assets.builders.maintenance.leases import building
@@ -39,9 +39,11 @@ from data_assets.shards.inputs import META
 from data_assets.shards.samples import Sample, Scan, Shard
 from data_assets.storage import Entry, is_remote
 from data_assets.store import Record, Store, snapshots
+from data_assets.store.snapshots import IMPORTED, imported_format
 
 SHARD_BYTES = 256 << 20
 SHARD_SAMPLES = 16_384
+MANY_CUTS = 10
 
 # Metadata that tells the builders what they would otherwise work out from a shard's members.
 _SPLIT, _CONTENT = "__split__", "__content__"
@@ -60,10 +62,8 @@ def import_dataset(
     _require_free(store, dataset)
     url = source if is_remote(source) else os.path.abspath(os.path.expanduser(source))
     module, writer = load_format(format), _Writer(store, url)
-    # A snapshot groups a shard's samples by shape, so order is kept by ending the shard instead.
-    keep_order = format != "torch-shards" or "ids" in options
     with building(store, dataset, logging.getLogger(__name__)):
-        for items in _shards(module.read(source, **options), keep_order):
+        for items in _shards(module.read(source, **options), keep_order="ids" in options):
             writer.add(items)
             progress(writer.samples)
         if not writer.assets:
@@ -92,17 +92,24 @@ def _require_free(store: Store, dataset: str) -> None:
 
 
 def _shards(items: Iterable[Item], keep_order: bool) -> Iterator[list[Item]]:
+    """A snapshot groups a shard's samples by shape, so to keep order, a new shape ends a shard."""
     shard: list[Item] = []
-    size, last = 0, None
+    size, last, cuts, layouts = 0, None, 0, set()
     for item in items:
         tensors = {(a, n): t for a, fields in item.latents.items() for n, t in fields.items()}
-        layout = keep_order and {name: (t.dtype, t.shape) for name, t in tensors.items()}
+        layout = keep_order and frozenset((k, t.dtype, t.shape) for k, t in tensors.items())
+        if layout != last and layout in layouts and (cuts := cuts + 1) == MANY_CUTS:
+            logging.getLogger(__name__).warning(
+                "The ids go back and forth between shapes, and to keep their order each change "
+                "begins a new shard. Many small shards are slow to read: sort the ids by shape, "
+                "or leave out --ids and use dataset.select(ids)."
+            )
         if shard and (size >= SHARD_BYTES or len(shard) >= SHARD_SAMPLES or layout != last):
             yield shard
             shard, size = [], 0
         shard.append(item)
         size += sum(t.nbytes for t in tensors.values()) + getattr(item.tokens, "nbytes", 0)
-        last = layout
+        layouts.add(last := layout)
     if shard:
         yield shard
 

@@ -21,12 +21,14 @@ def pair(desk, number, name=None):
     return condition | latent
 
 
-def test_pairs_arrive_in_order_without_their_batch_axis_and_with_their_scalars(desk):
+def test_pairs_arrive_grouped_by_shape_without_their_batch_axis_and_with_their_scalars(desk):
     saved = [pair(desk, number) for number in range(12)]
     desk.take("finetrainers")
     dataset = desk.latents()
-    assert keys(dataset) == list(map(str, range(12)))
-    for number, (sample, values) in enumerate(zip(dataset, saved, strict=True)):
+    assert keys(dataset) == list(map(str, [0, 1, 3, 2, 4, 6, 7, 5, 9, 10, 8, 11]))
+    assert len({dataset.trace(number).shard for number in range(12)}) == 3  # Of four samples.
+    for number, sample in enumerate(dataset):
+        values = saved[int(dataset.trace(number).key)]
         for name in ("encoder_hidden_states", "attention_mask", "latents"):
             assert bits(sample[name]) == bits(values[name][0])
         assert bits(sample["latents_mean"]) == bits(values["latents_mean"])

@@ -128,3 +128,17 @@ def test_several_shapes_cannot_be_one_tensordict(desk):
     desk.take("torch-shards")
     with pytest.raises(DataAssetsError, match=r"has 2 shapes\. Export it as webdataset"):
         desk.give("tensordict")
+
+
+def test_metadata_of_every_kind_returns_as_it_was(desk):
+    metas = [
+        {"tags": ["a"], "pose": {"x": 1}, "mixed": "1", "note": None, "Label": "", "a:json": "b"},
+        {"tags": [], "pose": {}, "mixed": 1, "note": "", "Label": "c", "a:json": "[]"},
+    ]
+    saved = {str(n): {"x": torch.ones(1), "meta": m | {"id": "z"}} for n, m in enumerate(metas)}
+    desk.save("0.pth", saved)
+    desk.take("torch-shards")
+    desk.take("tensordict", desk.give("tensordict"), "again")
+    assert [desk.latents("again").trace(n).meta for n in (0, 1)] == [
+        sample["meta"] for sample in saved.values()
+    ]

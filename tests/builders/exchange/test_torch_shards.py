@@ -124,3 +124,12 @@ def test_a_cut_file_is_named(desk, kept):
 def test_what_cannot_be_stored_is_refused_with_its_cause(desk, content, cause):
     desk.save("0.pth", content)
     assert cause in desk.refusal("torch-shards")
+
+
+def test_ids_that_go_back_and_forth_between_shapes_keep_their_order_with_a_warning(desk, caplog):
+    ids = list(map(str, range(14)))
+    desk.save("0.pth", {key: torch.ones(1 + int(key) % 2) for key in ids})
+    desk.take("torch-shards", ids=desk.text("ids.txt", "\n".join(ids[::2] + ids[1::2])))
+    assert not caplog.text
+    desk.take("torch-shards", ids=desk.text("ids.txt", "\n".join(ids)))
+    assert keys(desk.latents()) == ids and caplog.text.count("sort the ids by shape") == 1

@@ -9,12 +9,13 @@ import webdataset as wds
 
 from data_assets.builders.exchange.formats import webdataset
 from tests.builders.exchange.caches import bits, keys, noise
-from tests.projects import photos, png, tar_bytes
+from tests.projects import png, tar_bytes
 
 
 def read_by_webdataset(folder):
     urls = [
-        {"url": "file:" + str(path), "stream": path.open("rb")} for path in sorted(folder.iterdir())
+        {"url": "file:" + str(path), "stream": path.open("rb")}
+        for path in sorted(folder.glob("*.tar"))
     ]
     return list(wds.tariterators.group_by_keys(wds.tariterators.tar_file_expander(urls)))
 
@@ -62,17 +63,27 @@ def test_any_key_stays_one_sample_inside_the_folder_and_returns(desk):
 
 
 def test_a_dataset_of_raw_samples_leaves_with_its_members_and_sidecars(desk, workspace):
-    workspace.shard("a.tar", photos([1]))
-    workspace.shard("b.tar", {"0001.png": png(2)})
-    workspace.write("data/a.meta.jsonl", '{"key": "0001", "score": 5}')
+    first = {"1.png": png(1), "1.json": '{"b": 1.10,  "a":"é"}'.encode(), "2.json": b"[1,2]"}
+    second = {"1.png": png(2)}
+    workspace.shard("a.tar", first)
+    workspace.shard("b.tar", second)
+    workspace.write("data/a.meta.jsonl", '{"key": "1", "score": 5, "b": 2}')
     workspace.configure()
     workspace.build()
     samples = read_by_webdataset(desk.give("webdataset", "d"))
-    assert [(s["__key__"], s["png"], json.loads(s["json"])) for s in samples] == [
-        ("0001", png(1), {"caption": "x", "number": 1, "score": 5}),
-        ("0001", png(2), {}),
-    ]
+    members = [(f"{s['__key__']}.{k}", v) for s in samples for k, v in s.items() if k[0] != "_"]
+    assert sorted(members) == sorted([*first.items(), *second.items()])
     assert len({sample["__url__"] for sample in samples}) == 2
+    sidecar = (desk.out / "shard-000000.meta.jsonl").read_text()
+    assert json.loads(sidecar) == {"key": "1", "score": 5, "b": 2}
+
+
+def test_fields_with_dots_and_other_signs_keep_their_names(desk):
+    names = ["clip.l", "a%2Eb", "a/b"]
+    desk.save("0.pth", {"k": {name: torch.ones(1) for name in names} | {"t5": {"x.y": noise(0)}}})
+    desk.take("torch-shards")
+    desk.take("webdataset", desk.give("webdataset"), "again")
+    assert set(desk.latents("again")[0].keys(True, True)) == {*names, ("t5", "x.y"), "id"}
 
 
 def npy(array):

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from data_assets.builders.exchange import imported_format
 from data_assets.builders.exchange.items import Item
 from data_assets.builders.exchange.sources import files_in, local
 from data_assets.builders.exchange.stored import StoredSplit
 from data_assets.errors import DataAssetsError
+from data_assets.store.snapshots import imported_format
 
 SUFFIXES = (".bin", ".idx")
 

@@ -21,6 +21,8 @@ from data_assets.builders.exchange.stored import StoredSplit
 from data_assets.errors import DataAssetsError, listing
 
 TSV = "samples.tsv"
+JSON = ":json"
+"""Ends the name of a column whose cells are JSON."""
 _NUMBERS = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}
 
 
@@ -34,6 +36,7 @@ def read(source: str, tsv: str | None = None) -> Iterator[Item]:
     for row in rows:
         values: dict[Any, Any] = {key: next(column) for key, column in columns.items()}
         key = row.pop("id")
+        row = dict(_cell(name, text, table) for name, text in row.items())
         if shared := [name for name in row if ("meta", name) in values]:
             raise DataAssetsError(f'{table} and {folder} both have "{shared[0]}". Rename one.')
         yield item_of(key, values | {"meta": row}, folder)
@@ -42,7 +45,6 @@ def read(source: str, tsv: str | None = None) -> Iterator[Item]:
 def write(split: StoredSplit, folder: Path) -> None:
     zeros = _zeros(split)
     texts = [name for name, kind in split.manifest["meta"].items() if kind not in _NUMBERS]
-    header = ["id", *(f"meta.{name}" if name.lower() == "id" else name for name in texts)]
     shaped = {key: zero.expand(split.samples, *zero.shape) for key, zero in zeros.items()}
     mapped = TensorDict(shaped, [split.samples]).memmap_like(folder)
     with ExitStack() as stack:
@@ -52,16 +54,40 @@ def write(split: StoredSplit, folder: Path) -> None:
             for key, zero in zeros.items()
             if zero.numel()
         }
-        table = stack.enter_context(
-            open(folder / TSV, "w", encoding="utf-8", errors="backslashreplace", newline="")
-        )
-        lines = csv.writer(table, "excel-tab")
-        lines.writerow(header)
+        keys, columns = [], {name: list[Any]() for name in texts}
         for item in split.items():
             values = _values(item, zeros)
             for key, file in files.items():
                 file.write(bytes_of(values[key]))
-            lines.writerow([item.key, *(_text(item.meta[name]) for name in texts)])
+            keys.append(item.key)
+            for name, column in columns.items():
+                column.append(item.meta[name])
+    table = [["id", *keys], *(_column(name, column) for name, column in columns.items())]
+    with open(folder / TSV, "w", encoding="utf-8", errors="backslashreplace", newline="") as tsv:
+        csv.writer(tsv, "excel-tab").writerows(zip(*table, strict=True))
+
+
+def _column(name: str, values: list[Any]) -> list[str]:
+    """Its name and cells. They are plain text where reading gives the same name and values back."""
+    plain = name == _tidy(name) != "id" and not name.endswith(JSON)
+    if plain and all(isinstance(value, str) for value in values):
+        return [name, *values]
+    return [name + JSON, *(json.dumps(value, ensure_ascii=False) for value in values)]
+
+
+def _cell(name: str, text: str, table: Path) -> tuple[str, Any]:
+    try:
+        return name.removesuffix(JSON), json.loads(text) if name.endswith(JSON) else text
+    except ValueError:
+        raise DataAssetsError(
+            f'{table}: "{name}" has a cell that is not JSON, {text[:80]!r}. Mend it, or remove '
+            f'"{JSON}" from the name.'
+        ) from None
+
+
+def _tidy(name: str) -> str:
+    name = name.strip()
+    return name.lower() if name.lower() in ("id", "label") else name
 
 
 def _find_tsv(folder: Path) -> Path:
@@ -87,8 +113,7 @@ def _read_tsv(path: Path) -> list[dict[str, str]]:
             f"{path}, line {reader.line_num}: {error}. Put a cell that starts with a quote in "
             "quotes, and double the quotes inside it."
         ) from None
-    names = [name.strip() for name in lines.pop(0)[1]] if lines else []
-    names = [name.lower() if name.lower() in ("id", "label") else name for name in names]
+    names = list(map(_tidy, lines.pop(0)[1])) if lines else []
     if "id" not in names or len(set(names)) < len(names):
         raise DataAssetsError(
             f'{path} has the columns {names}. Its first line must name each column once, "id" '
@@ -189,7 +214,3 @@ def _values(item: Item, zeros: dict[Key, torch.Tensor]) -> dict[Key, torch.Tenso
         if (zero := zeros.get(("meta", name))) is not None:
             values["meta", name] = zero.new_tensor(math.nan if value is None else value)
     return values
-
-
-def _text(value: Any) -> str | None:
-    return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from data_assets.builders.exchange.items import Item, batch_key, item_of
 from data_assets.builders.exchange.sources import load_torch
 from data_assets.builders.exchange.stored import StoredSplit
 from data_assets.errors import DataAssetsError
-from data_assets.shards import sidecar
+from data_assets.shards import json_text, sidecar
 from data_assets.shards.discover import discover
 from data_assets.shards.formats import format_of, member_reader
 from data_assets.shards.samples import BrokenShard, Member, Sample, Wanted
@@ -27,10 +28,11 @@ from data_assets.shards.samples import BrokenShard, Member, Sample, Wanted
 TAR_BYTES = 1 << 30
 
 KEY = "__key__"
-"""The field of `.json` that has the key, where the members' names could not."""
+"""The metadata field that has the key, where the members' names could not."""
 
 # What would end a key early, lead out of the folder when unpacked, or be skipped as not a sample.
 _UNSAFE = re.compile(r"[.\\\x00-\x1f\x7f]|^/|/(?=/|$)|(?:^|(?<=/))_(?=_)|^$")
+_UNSAFE_IN_FIELD = re.compile(r"[%./\\\x00-\x1f\x7f]")
 
 
 def read(source: str) -> Iterator[Item]:
@@ -60,29 +62,49 @@ def write(split: StoredSplit, folder: Path) -> None:
     tars, size, names = 0, TAR_BYTES, set[str]()
     with ExitStack() as stack:
         for item, members in samples:
-            name = _UNSAFE.sub(lambda match: f"%{match[0].encode().hex().upper()}", item.key)
+            name = _UNSAFE.sub(_escape, item.key)
             # Two source shards may share a key. In one tar, they would be read as one sample.
             if size >= TAR_BYTES or name in names:
                 stack.close()
-                file = stack.enter_context(open(folder / f"shard-{tars:06}.tar", "wb"))
+                path, lines = folder / f"shard-{tars:06}.tar", None
+                file = stack.enter_context(open(path, "wb"))
                 tar = stack.enter_context(
                     wds.TarWriter(file, encoder=False, keep_meta=True, mtime=0)
                 )
                 tars, size, names = tars + 1, 0, set()
-            members = {ext: data for ext, data in members.items() if ext.lower() != "json"}
             meta = item.meta | ({KEY: item.key} if name != item.key else {})
-            size += tar.write({KEY: name, **members, "json": json.dumps(meta).encode()})
+            own = next((data for ext, data in members.items() if ext.lower() == "json"), None)
+            if own is None:
+                members |= {"json": json.dumps(meta).encode()} if meta else {}
+            elif extra := _beyond(meta, own):  # A sample's own `.json` stays as it is.
+                lines = lines or stack.enter_context(open(path.with_suffix(sidecar.SUFFIX), "w"))
+                lines.write(json.dumps(extra | {"key": name}) + "\n")
+            size += tar.write({KEY: name, **members})
             names.add(name)
+
+
+def _escape(match: re.Match[str]) -> str:
+    return f"%{match[0].encode().hex().upper()}"
+
+
+def _beyond(meta: dict[str, Any], member: bytes) -> dict[str, Any]:
+    """The metadata that a `.json` member does not give."""
+    try:
+        given = json_text.loads(member)
+    except ValueError:
+        return meta
+    given = given if isinstance(given, dict) else {}
+    return {k: v for k, v in meta.items() if k not in given or repr(given[k]) != repr(v)}
 
 
 def _members(item: Item) -> dict[str, bytes]:
     arrays: dict[str, Any] = {} if item.tokens is None else {TOKENS: item.tokens}
     for asset, fields in item.latents.items():
-        arrays |= {".".join(batch_key(asset, name)): tensor for name, tensor in fields.items()}
+        for name, tensor in fields.items():
+            steps = (_UNSAFE_IN_FIELD.sub(_escape, step) for step in batch_key(asset, name))
+            arrays[".".join(steps)] = tensor
     members = {}
     for name, array in arrays.items():
-        if "/" in name:
-            raise DataAssetsError(f'The field "{name}" cannot name a member. Export as tensordict.')
         file = io.BytesIO()
         if array.dtype is torch.bfloat16:  # NumPy has no such type.
             torch.save(array, file)
@@ -108,7 +130,9 @@ def _item(sample: Sample, read_member: Callable[[Member], bytes], shard: str) ->
         if name == TOKENS and isinstance(value, np.ndarray) and value.dtype.kind in "iu":
             tokens = value.ravel()
             continue
-        path = tuple((name or (kind if isinstance(value, str) else "latent")).split("."))
+        path = tuple(
+            map(unquote, (name or (kind if isinstance(value, str) else "latent")).split("."))
+        )
         if path in values:
             raise DataAssetsError(f"{where} is the sample's second {path[-1]}. Rename it.")
         values[path] = torch.from_numpy(value) if isinstance(value, np.ndarray) else value

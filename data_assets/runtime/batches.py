@@ -1,5 +1,6 @@
 """Batches as flat columns, which are cheap to build and to send, and the forms that users get."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -111,18 +112,24 @@ def interleave(pieces: Sequence[Columns], slots: Sequence[np.ndarray]) -> Column
     """One batch, in which the rows of each piece lie at its slots."""
     back = np.argsort(np.concatenate(slots))
     columns: Columns = {}
-    for key, first in {key: column for piece in pieces for key, column in piece.items()}.items():
-        if isinstance(first, list):
-            # Undecoded samples have only the members that their shards gave them.
-            pairs = zip(pieces, slots, strict=True)
-            values = [
-                value for piece, rows in pairs for value in piece.get(key, [None] * len(rows))
-            ]
+    for key in dict.fromkeys(key for piece in pieces for key in piece):
+        # Undecoded samples have only the members that their shards gave them.
+        pairs = zip(pieces, slots, strict=True)
+        parts = [piece.get(key, [None] * len(rows)) for piece, rows in pairs]
+        if all(isinstance(part, list) for part in parts):
+            values = [value for part in parts for value in part]
             columns[key] = [values[row] for row in back]
-        else:
-            columns[key] = first.new_empty((len(back), *first.shape[1:]))
-            for piece, rows in zip(pieces, slots, strict=True):
-                columns[key].index_copy_(0, torch.from_numpy(rows), piece[key])
+            continue
+        if len({None if isinstance(part, list) else part.shape[1:] for part in parts}) > 1:
+            raise DataAssetsError(
+                f'The sources\' transforms gave "{show(key)}" different shapes or kinds in one '
+                'batch. Return the same fields for every sample, or use per="batch".'
+            )
+        # A transform's 1 and 0.5 share a batch, whichever sources they come from.
+        dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
+        columns[key] = torch.empty((len(back), *parts[0].shape[1:]), dtype=dtype)
+        for part, rows in zip(parts, slots, strict=True):
+            columns[key].index_copy_(0, torch.from_numpy(rows), part.to(dtype))
     return columns
 
 

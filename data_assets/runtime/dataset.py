@@ -70,7 +70,8 @@ class Dataset(torch.utils.data.Dataset, ABC):
 
     def take(self, count: int) -> Self:
         """The first `count` samples, or all if there are fewer."""
-        count = min(whole("The count to take", count, 0), len(self))
+        if (count := whole("The count to take", count, 0)) > len(self):
+            return self  # With the tail that evaluation adds to tokens.
         narrowed = self._narrowed(count)
         narrowed._keep_first(count)
         return narrowed

@@ -13,9 +13,10 @@ from data_assets.errors import DataAssetsError, choices
 from data_assets.runtime.arguments import one_of
 from data_assets.runtime.batches import Key, flatten, show
 from data_assets.runtime.hashing import key_of, scramble, uniform
-from data_assets.runtime.latents import Latents
+from data_assets.runtime.latents import Latents, along
 from data_assets.runtime.mixes import Mix
 from data_assets.runtime.seeding import current_seeds
+from data_assets.runtime.views import Views
 
 BatchTransform = Callable[[TensorDict], Any]
 
@@ -24,73 +25,123 @@ class BuiltIn(ABC):
     """A batch transform that is shown the loader's data first, and may refuse it."""
 
     @abstractmethod
-    def _bind(self, mix: Mix) -> BatchTransform: ...
+    def _bind(self, mix: Mix, views: Views | None) -> BatchTransform: ...
 
 
 class SampleLatents(BuiltIn):
-    """Adds `batch[asset, "sample"]`, a draw from the stored `mean` and `std`."""
+    """Adds `batch[asset, "sample"]`, a draw from the stored `mean` and `std`.
+
+    Where "mean" and "std" are assets of their own, `SampleLatents("mean")` adds `batch["sample"]`.
+    """
 
     def __init__(self, asset: str) -> None:
         self._asset = asset
 
-    def _bind(self, mix: Mix) -> BatchTransform:
+    def _bind(self, mix: Mix, views: Views | None) -> BatchTransform:
         for dataset in _holders(mix, self._asset).values():
-            if not all({"mean", "std"} <= set(s) for s in dataset._asset(self._asset)["shapes"]):
+            keys = dataset._latent_keys(self._asset)
+            if not all({keys["mean"], keys["std"]} <= b.layout.keys() for b in dataset._buckets()):
                 raise DataAssetsError(
                     f'"{self._asset}" in {dataset._split} has no "mean" and "std" to draw from. '
-                    "Name an asset that a VAE made."
+                    'Name an asset that a VAE made, or "mean" where that and "std" are assets.'
                 )
-        return partial(self._apply, key_of("sample", self._asset))
+        return partial(self._apply, key_of("sample", self._asset), keys)
 
-    def _apply(self, salt: int, batch: TensorDict) -> TensorDict:
-        if (mean := batch.get((self._asset, "mean"), None)) is None:
+    def _apply(self, salt: int, keys: dict[str, Key], batch: TensorDict) -> TensorDict:
+        if (mean := batch.get(keys["mean"], None)) is None:
             return batch
         noise = torch.empty_like(mean, dtype=_working(mean), memory_format=torch.contiguous_format)
         generator = torch.Generator(mean.device)
         # Row by row, so that a sample's noise does not depend on who shares its batch.
         for row, seed in zip(noise, scramble(salt, current_seeds()).tolist(), strict=True):
             row.normal_(generator=generator.manual_seed(seed))
-        sample = noise.mul_(batch[self._asset, "std"]).add_(mean).to(mean.dtype)
-        return batch.set((self._asset, "sample"), sample)
+        sample = noise.mul_(batch[keys["std"]]).add_(mean).to(mean.dtype)
+        return batch.set(keys["sample"], sample)
 
 
 class Normalize(BuiltIn):
     """Makes an asset's latents `(latent - shift) * scale`; a `std` is only scaled.
 
-    `by` is as in `dataset.normalization`, asked of each source, or one `(shift, scale)` for all.
+    `by` and `axis` are as in `dataset.normalization`, asked of each source. `by` may also be one
+    `(shift, scale)` for all: numbers, lists with one for each channel, or tensors that have every
+    axis of a sample.
     """
 
     def __init__(
-        self, asset: str, by: Literal["model", "train"] | tuple[Any, Any] = "model"
+        self,
+        asset: str,
+        by: Literal["model", "train"] | tuple[Any, Any] = "model",
+        *,
+        axis: int | None = None,
     ) -> None:
         if not (isinstance(by, tuple) and len(by) == 2):
             one_of("by", by, ("model", "train"))
-        self._asset, self._by = asset, by
+        self._asset, self._by, self._axis = asset, by, axis
 
-    def _bind(self, mix: Mix) -> BatchTransform:
-        pairs = {
-            source: self._by
-            if isinstance(self._by, tuple)
-            else dataset.normalization(self._asset, self._by)
-            for source, dataset in _holders(mix, self._asset).items()
-        }
-        shifts, scales = (
-            _BySource({source: torch.as_tensor(pair[i]) for source, pair in pairs.items()}, mix)
-            for i in (0, 1)
+    def _bind(self, mix: Mix, views: Views | None) -> BatchTransform:
+        shifts, scales, axes, keys = {}, {}, set(), dict[Key, bool]()
+        for source, dataset in _holders(mix, self._asset).items():
+            own, axis = dataset._latent_keys(self._asset), self._axis
+            keys |= {key: name != "std" for name, key in own.items()}
+            if axis is None and views and own["mean"] in views._keys:
+                axis = 1
+            if isinstance(self._by, tuple):
+                pair = [self._given(value, dataset, axis) for value in self._by]
+            else:
+                pair = [
+                    t.flatten() for t in dataset.normalization(self._asset, self._by, axis=axis)
+                ]
+            if any(value.ndim == 1 and len(value) > 1 for value in pair):
+                axes.add(dataset._channels(self._asset, axis)[0])
+            shifts[source], scales[source] = pair
+        if len(axes) > 1:
+            raise DataAssetsError(
+                f'The sources have the channels of "{self._asset}" on different axes. Give an '
+                "axis= that counts from the end, or name their assets differently."
+            )
+        axis = min(axes, default=0)
+        return partial(
+            self._apply, keys, _BySource(shifts, mix, axis), _BySource(scales, mix, axis)
         )
-        return partial(self._apply, shifts, scales)
 
-    def _apply(self, shifts: "_BySource", scales: "_BySource", batch: TensorDict) -> TensorDict:
+    def _given(self, value: Any, dataset: Latents, axis: int | None) -> torch.Tensor:
+        """Flat if it is by channel, and otherwise with just the axes of a sample."""
+        given, shapes = torch.as_tensor(value), dataset._latent_shapes(self._asset)
+        if given.numel() == 1:
+            return given.flatten()
+        if given.ndim == 1:
+            fits = len(given) == dataset._channels(self._asset, axis)[1]
+        else:
+            given = given.squeeze(0) if given.ndim > len(shapes[0]) else given
+            fits = all(
+                len(shape) == given.ndim
+                and all(n in (1, size) for n, size in zip(given.shape, shape, strict=True))
+                for shape in shapes
+            )
+        if not fits:
+            raise DataAssetsError(
+                f'A shift or scale of shape {list(given.shape)} does not fit "{self._asset}" in '
+                f"{dataset._split}, such as {list(shapes[0])}. Give a number, a list with one for "
+                "each channel (and axis=), or a tensor with every axis of a sample."
+            )
+        return given
+
+    def _apply(
+        self, keys: dict[Key, bool], shifts: "_BySource", scales: "_BySource", batch: TensorDict
+    ) -> TensorDict:
         present = batch.get(("present", self._asset), None)
-        for key, latent in _tensors(batch, self._asset).items():
-            if key[1:] in ((), ("mean",), ("std",), ("sample",)):
-                result = latent.to(_working(latent))
-                if key[1:] != ("std",):
-                    result = result - shifts.rows(batch, latent)
-                result = result * scales.rows(batch, latent)
-                if present is not None:
-                    result = result * _per_row(present, latent)
-                batch.set(key, result.to(latent.dtype) if latent.is_floating_point() else result)
+        stored = {
+            k: v for name in {key[0] for key in keys} for k, v in _tensors(batch, name).items()
+        }
+        for key in keys.keys() & stored.keys():
+            latent = stored[key]
+            result = latent.to(_working(latent))
+            if keys[key]:
+                result = result - shifts.rows(batch, latent)
+            result = result * scales.rows(batch, latent)
+            if present is not None:
+                result = result * _per_row(present, latent)
+            batch.set(key, result.to(latent.dtype) if latent.is_floating_point() else result)
         return batch
 
 
@@ -112,7 +163,7 @@ class DropConditions(BuiltIn):
         if not self._assets:
             raise DataAssetsError("DropConditions has no asset to drop. Name at least one.")
 
-    def _bind(self, mix: Mix) -> BatchTransform:
+    def _bind(self, mix: Mix, views: Views | None) -> BatchTransform:
         empties: dict[Key, dict[int, torch.Tensor]] = {}
         for asset in self._assets:
             for source, dataset in _holders(mix, asset).items():
@@ -142,9 +193,13 @@ class DropConditions(BuiltIn):
 
 
 class _BySource:
-    """A constant for each source, which follows the batches to their device."""
+    """A constant for each source, which follows the batches to their device.
 
-    def __init__(self, values: dict[int, torch.Tensor], mix: Mix) -> None:
+    It has a sample's axes, or it is flat and lies along `axis`, however many others a sample has.
+    """
+
+    def __init__(self, values: dict[int, torch.Tensor], mix: Mix, axis: int = 0) -> None:
+        self._axis = axis
         # A source without the asset gives only zeros that are marked absent, or nothing.
         some = next(iter(values.values()))
         every = [values.get(source, some) for source in range(len(mix.sources))]
@@ -159,9 +214,9 @@ class _BySource:
     def rows(self, batch: TensorDict, like: torch.Tensor) -> torch.Tensor:
         self._table = self._table.to(like.device)
         rows = self._table[batch["source"]] if len(self._table) > 1 else self._table
-        while rows.ndim > like.ndim:  # Given with a batch axis of its own, as in [1, C, 1, 1].
-            rows = rows.flatten(0, 1)
-        return rows.reshape(len(rows), *[1] * (like.ndim - rows.ndim), *rows.shape[1:])
+        if rows.ndim == 2:
+            return rows.reshape(len(rows), *along(self._axis, like.ndim - 1))
+        return rows
 
 
 def _holders(mix: Mix, asset: str) -> dict[int, Latents]:

@@ -1,15 +1,24 @@
-"""Digests of the samples and of the loading functions that precomputed results were made from."""
+"""Digests of the samples and of the loading functions that precomputed results were made from.
 
+A digest that changes needlessly costs one encoding; one that fails to change trains on wrong data.
+So nothing here guesses which part of a value matters.
+"""
+
+import copyreg
 import dataclasses
+import dis
 import functools
+import importlib.util
 import inspect
+import logging
 import os
 import sys
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,144 +29,194 @@ from tensordict import TensorDict
 from data_assets.errors import DataAssetsError
 from data_assets.store import checksum, digest
 
-_WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf"}
-_SETTINGS = str, bytes, int, float, type(None), os.PathLike, Enum, torch.dtype
+_WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx"}
+_SETTINGS = str, bytes, int, float, type(None), os.PathLike, torch.dtype
+# What Python notes in modules and classes for itself.
+_BOOKKEEPING = {"__builtins__", "__loader__", "__spec__", "__file__", "__cached__", "__path__"}
+_BOOKKEEPING |= {"__doc__", "__firstlineno__", "__annotations__", "__slotnames__", "_abc_impl"}
+_BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__warningregistry__"}
 
 
 def of_value(value: Any) -> str:
-    """By content. A path to a file stands for that file's bytes."""
+    """By content. A path stands for its name, and for the bytes of its file or folder."""
+    return _content(value, functools.cache(_contents))
+
+
+def _content(value: Any, contents: Callable[[Path], str]) -> str:
+    inner = functools.partial(_content, contents=contents)
     if isinstance(value, bytes | bytearray):
         return checksum(bytes(value))
-    if isinstance(value, str | os.PathLike) and os.path.isfile(value):
-        with open(value, "rb") as file:
-            return checksum(file)
     if isinstance(value, torch.Tensor):
-        flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu")
-        flat.view(value.shape).copy_(value.detach())
-        return digest(str(value.dtype), value.shape, of_value(flat.view(torch.uint8).numpy()))
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        flat = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        return digest(str(value.dtype), value.shape, inner(flat.view(torch.uint8).numpy()))
+    if isinstance(value, np.ndarray | np.number | np.bool_) and not value.dtype.hasobject:
         return digest(value.dtype.str, value.shape, checksum(value.tobytes()))
     if isinstance(value, Image.Image):
         return digest(value.mode, value.size, value.getpalette(), checksum(value.tobytes()))
     if isinstance(value, TensorDict):
-        return of_value({key: value[key] for key in value.keys()})  # noqa: SIM118 (iterates rows)
+        return inner({key: value[key] for key in value.keys()})  # noqa: SIM118 (iterates rows)
     if isinstance(value, Mapping):
         # Webdataset's `__url__` would stand for the bytes of the sample's whole shard.
-        return digest({repr(k): of_value(inner) for k, inner in value.items() if k != "__url__"})
+        return digest({repr(k): repr(v) if k == "__url__" else inner(v) for k, v in value.items()})
     if isinstance(value, list | tuple):
-        return digest(list(map(of_value, value)))
+        return digest(list(map(inner, value)))
     if dataclasses.is_dataclass(value):
-        return of_value({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
-    if isinstance(value, _SETTINGS):
-        return digest(repr(value))
+        return inner({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
+    if isinstance(value, (*_SETTINGS, Enum)):
+        return digest(repr(value), (path := _path(value)) and contents(path))
     raise DataAssetsError(
         f"With directory=, samples and recipe= are compared with an earlier run's, and a "
         f"{type(value).__name__} cannot be. Use paths, bytes, text, numbers, arrays and images."
     )
 
 
-def of_code(load: Callable[..., Any]) -> str:
-    """Of a function, the user's code that it reaches, and the settings that all this names.
+def _path(value: Any) -> Path | None:
+    """The file or folder that a value names. Text such as "." or "/" is taken for punctuation."""
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and value.strip("./~")):
+        with suppress(ValueError):
+            if os.path.isfile(path := os.path.expanduser(value)) or os.path.isdir(path):
+                return Path(path)
+    return None
+
+
+def _files(path: Path) -> list[Path]:
+    below = (Path(top, name) for top, _, names in os.walk(path, followlinks=True) for name in names)
+    return sorted(file for file in (path, *below) if file.is_file())
+
+
+def _contents(path: Path) -> str:
+    checksums = {}
+    for file in _files(path):
+        with file.open("rb") as opened:
+            checksums[str(file)] = checksum(opened)
+    return digest(checksums)
+
+
+def of_code(name: str, load: Callable[..., Any]) -> str:
+    """Of a function, the user's code that it reaches, and the whole of every value that they name.
 
     It must be known without a call, which would load the model.
     """
-    names: set[str] = set()
-    while True:  # A helper that is met late may read a setting of an object that was met early.
-        known, description = len(names), _Walk(names).describe(load)
-        if len(names) == known:
-            return digest(description)
+    try:
+        return digest(_Walk().describe(load))
+    except Exception as error:  # Any object may fail in its own way to give its state.
+        logging.getLogger(__name__).warning(
+            f'The results of "{name}" are never reused, since its function cannot be compared with '
+            f"a later run's: {error}. Give it only the settings that it needs, as with "
+            "functools.partial."
+        )
+        return uuid.uuid4().hex
 
 
 class _Walk:
-    def __init__(self, names: set[str]) -> None:
-        self._names = names
-        self._seen: dict[int, Any] = {}
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[int, Any]] = {}
         self._in_function = False
 
     def describe(self, value: Any) -> Any:
         if isinstance(value, _SETTINGS):
-            return [repr(value), _weights(value)]
+            return [repr(value), _stamps(value), isinstance(value, str) and _variable(value)]
+        if isinstance(value, tuple):  # Whether equal tuples are one object is up to the compiler.
+            return [type(value).__name__, *map(self.describe, value)]
         if id(value) in self._seen:
-            return None
-        self._seen[id(value)] = value  # Kept alive, so that no other value gets its id.
+            return self._seen[id(value)][0]
+        self._seen[id(value)] = len(self._seen), value  # Kept alive, so that its id stays its own.
         if isinstance(value, torch.Tensor | np.ndarray):
             return of_value(value)
-        if isinstance(value, functools.partial):
-            return self.describe((value.func, value.args, value.keywords))
-        if isinstance(value, Mapping):
-            return [(self.describe(key), self.describe(inner)) for key, inner in value.items()]
-        if isinstance(value, list | tuple):
-            is_log = isinstance(value, list) and "append" in self._names
-            return None if is_log else list(map(self.describe, value))
         if isinstance(value, set | frozenset):
-            return sorted(digest(self.describe(one)) for one in value)
-        if inspect.ismethod(value):
-            return self.describe((value.__func__, value.__self__))
+            return sorted(digest(_Walk().describe(one)) for one in value)
+        if type(value) is list:
+            return list(map(self.describe, value))
+        if type(value) is dict:
+            return list(map(self.describe, value.items()))
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, CodeType):
+            return self._code(value)
+        if isinstance(value, type | ModuleType):
+            return self._namespace(value)
         if isinstance(value, property):
             return self.describe(value.fget)
-        if isinstance(value, staticmethod | classmethod | FunctionType | type | ModuleType):
-            return self._definition(value)
-        # Of a config, only what the code reads: another learning rate then encodes nothing.
-        weights = value.state_dict() if isinstance(value, torch.nn.Module) else None
-        return [type(value).__name__, self._attributes(value), self.describe(weights)]
-
-    def _definition(self, value: Any) -> Any:
-        if not isinstance(value, ModuleType) and hasattr(value, "__wrapped__"):
-            return self.describe(value.__wrapped__)
-        if self._in_function and _is_library(value):
+        if isinstance(value, functools.cached_property):
+            return self.describe(value.func)
+        if isinstance(value, GetSetDescriptorType | MemberDescriptorType):
             return value.__name__
-        if not isinstance(value, FunctionType):
-            return self._attributes(value, "__init__")
-        code, outer, self._in_function = value.__code__, self._in_function, True
-        self._names.update(used := sorted(set(_names(code))))
-        reached = {name: value.__globals__[name] for name in used if name in value.__globals__}
-        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+        if inspect.ismethod(value):
+            return self.describe((value.__func__, value.__self__))
+        if isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
+            return self.describe(value.__wrapped__)
+        # All that pickle would save, which covers slots, containers and the types written in C.
+        reduce = copyreg.dispatch_table.get(type(value))
+        state = reduce(value) if reduce else value.__reduce_ex__(4)
+        if not isinstance(state, str):
+            state = tuple(list(part) if isinstance(part, Iterator) else part for part in state)
+        return self.describe((type(value), state))
+
+    def _function(self, function: FunctionType) -> Any:
+        code, cells = function.__code__, []
+        for cell in function.__closure__ or ():
             with suppress(ValueError):  # A variable that is assigned later has no value yet.
-                reached[name] = cell.cell_contents
-        settings = self.describe((value.__defaults__, value.__kwdefaults__, reached))
+                cells.append(cell.cell_contents)
+        reached: list[Any] = [function.__defaults__, function.__kwdefaults__, cells]
+        outer = self._in_function
+        # The loading function itself is followed even where it is installed.
+        if not (outer and _is_library(function.__globals__.get("__name__", ""))):
+            self._in_function = not hasattr(function, "__wrapped__") or outer
+            names = sorted(set(_globals(code)) & function.__globals__.keys())
+            reached += code, {name: function.__globals__[name] for name in names}
+        description = [function.__qualname__, _version(function.__module__), self.describe(reached)]
         self._in_function = outer
-        return [_instructions(code), settings]
+        return description
 
-    def _attributes(self, value: Any, *also: str) -> dict[str, Any]:
-        names = sorted({*self._names, "__call__", "forward", *also})
-        found = {name: inspect.getattr_static(value, name, None) for name in names}
-        return {name: self.describe(one) for name, one in found.items() if one is not None}
+    def _code(self, code: CodeType) -> Any:
+        """Without file names or line numbers, so that a comment changes nothing."""
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, step in zip(steps, steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME" and (level.argval or not _is_library(step.argval)):
+                raise LookupError(f'{code.co_name} imports "{step.argval}" only when it runs')
+        return [code.co_code.hex(), code.co_names, self.describe(code.co_consts)]
 
-
-def _is_library(definition: Any) -> bool:
-    module = inspect.getmodule(definition)
-    name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None) or ""
-    installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return bool(installed) or name.partition(".")[0] in {*sys.stdlib_module_names, "data_assets"}
-
-
-def _instructions(constant: Any) -> Any:
-    """Without file names or line numbers, so that a comment changes nothing."""
-    if isinstance(constant, CodeType):
-        return [
-            constant.co_code.hex(),
-            constant.co_names,
-            [*map(_instructions, constant.co_consts)],
-        ]
-    return sorted(map(repr, constant)) if isinstance(constant, frozenset) else repr(constant)
+    def _namespace(self, value: type | ModuleType) -> Any:
+        module = value.__module__ if isinstance(value, type) else value.__name__
+        if _is_library(module):
+            return [module, value.__name__, _version(module)]
+        members = {name: one for name, one in vars(value).items() if name not in _BOOKKEEPING}
+        return self.describe((getattr(value, "__bases__", None), members))
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _globals(code: CodeType) -> Iterator[str]:
+    loads = "LOAD_GLOBAL", "LOAD_NAME"
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in loads)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
-        elif isinstance(constant, str):
-            yield constant
+            yield from _globals(constant)
 
 
-def _weights(value: Any) -> list[tuple[int, int]]:
-    """The size and time of the weights in a file or in a Hugging Face folder."""
-    if not isinstance(value, str | os.PathLike) or not value:
+def _is_library(module: str) -> bool:
+    if (top := module.partition(".")[0]) in {*sys.stdlib_module_names, "data_assets"}:
+        return True
+    if top in sys.modules:
+        found = sys.modules[top]
+        places = [getattr(found, "__file__", None), *getattr(found, "__path__", ())]
+    else:
+        places = [(spec := importlib.util.find_spec(top) if top else None) and spec.origin]
+    return any({"site-packages", "dist-packages"} & set(Path(p).parts) for p in places if p)
+
+
+def _version(module: str | None) -> str:
+    return str(getattr(sys.modules.get(str(module).partition(".")[0]), "__version__", ""))
+
+
+def _variable(name: str) -> str | None:
+    """Text may be the name of an environment variable that the code reads."""
+    return os.environ.get(name) if name.isidentifier() else None
+
+
+def _stamps(value: Any) -> list[tuple[str, int, int]]:
+    """The size and time of a file, or of the files in a folder that holds a model."""
+    if (path := _path(value)) is None:
         return []
-    is_model = any(
-        os.path.isfile(Path(value, name)) for name in ("config.json", "model_index.json")
-    )
-    files = sorted(Path(value).rglob("*")) if is_model else [Path(value)]
-    found = [file.stat() for file in files if file.suffix in _WEIGHTS and os.path.isfile(file)]
-    return [(info.st_size, info.st_mtime_ns) for info in found]
+    marks = "config.json", "model_index.json"
+    if path.is_dir() and not any(f.suffix in _WEIGHTS or f.name in marks for f in path.iterdir()):
+        return []
+    return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in _files(path)]

@@ -20,6 +20,7 @@ from data_assets.runtime.dataset import Bucket, Dataset, Picks, checked_index
 from data_assets.runtime.files import Recent
 from data_assets.runtime.split import Split, Trace, integers
 from data_assets.runtime.statistics import channel_moments
+from data_assets.store.snapshots import imported_format
 from data_assets.store.tensors import BARE, DTYPES, INPUT, Field
 
 _META_DTYPES = {"bool": "bool", "int": "int64", "float": "float64", "json": "json"}
@@ -102,36 +103,79 @@ class Latents(Dataset):
         return fields[BARE] if BARE in fields else TensorDict(fields, batch_size=[])
 
     def normalization(
-        self, asset: str, by: Literal["model", "train"] = "model", *, samples: int = 10_000
+        self,
+        asset: str,
+        by: Literal["model", "train"] = "model",
+        *,
+        axis: int | None = None,
+        samples: int = 10_000,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The shift and scale of `(latent - shift) * scale`, shaped to broadcast over a batch.
 
         They are the VAE's own, or give each channel mean 0 and variance 1 over at most `samples`
-        samples that are spread evenly over the snapshot's whole train split.
+        samples that are spread evenly over the snapshot's whole train split. `axis` is that of a
+        sample's channels: by default its first, or the one after its views.
         """
         one_of("by", by, ("model", "train"))
-        stored = self._asset(asset)
-        shapes = stored["shapes"][0] if stored["shapes"] else {}
-        if (field := shapes.get("mean", shapes.get(BARE))) is None:
-            raise DataAssetsError(
-                f'"{asset}" is not one tensor and has no "mean", so it cannot be normalized. '
-                "Scale its fields in a batch transform of your own."
-            )
-        axis = int(asset in self._view_assets())
+        shapes, info = self._latent_shapes(asset), self._asset(asset)["info"]
+        if by == "model" and "scale" not in info:
+            raise DataAssetsError(f'The encoder of "{asset}" states no scale. Use by="train".')
+        if by == "model":
+            shift, scale = info.get("shift", 0.0), info["scale"]
+            if np.ndim(shift) == np.ndim(scale) == 0:
+                return torch.tensor([float(shift)]), torch.tensor([float(scale)])
+        axis, _ = self._channels(asset, axis)
         if by == "train":
             (split := copy.copy(self._split)).name = "train"
-            train = Latents(split)
-            shift, variance = channel_moments(train, asset, axis, whole("samples", samples))
+            keys = self._latent_keys(asset)
+            shift, variance = channel_moments(
+                Latents(split), keys["mean"], keys["std"], axis, whole("samples", samples)
+            )
             scale = np.where(variance > 0, variance, 1) ** -0.5
-        elif "scale" in stored["info"]:
-            shift, scale = stored["info"].get("shift", 0.0), stored["info"]["scale"]
-        else:
-            raise DataAssetsError(f'The encoder of "{asset}" states no scale. Use by="train".')
-        shape = (-1, *[1] * (len(field[1]) - axis - 1))
+        shape = along(axis, len(shapes[0]))
         return (
             torch.tensor(shift, dtype=torch.float32).reshape(shape),
             torch.tensor(scale, dtype=torch.float32).reshape(shape),
         )
+
+    def _latent_keys(self, asset: str) -> dict[str, Key]:
+        """Where a batch has an asset's "mean", "std" and "sample", if it has them."""
+        keys: dict[str, Key] = {name: (asset, name) for name in ("mean", "std", "sample")}
+        if not any(BARE in fields for fields in self._asset(asset)["shapes"]):
+            return keys
+        # MMAudio's caches have a "mean" and a "std" that belong to no asset.
+        return {name: (name,) for name in keys} if asset == "mean" else keys | {"mean": (asset,)}
+
+    def _latent_shapes(self, asset: str) -> list[tuple[int, ...]]:
+        found = [fields.get("mean", fields.get(BARE)) for fields in self._asset(asset)["shapes"]]
+        if not found or None in found:
+            raise DataAssetsError(
+                f'"{asset}" is not one tensor and has no "mean", so it cannot be normalized. '
+                "Scale its fields in a batch transform of your own."
+            )
+        return [tuple(shape) for _, shape in found]
+
+    def _channels(self, asset: str, axis: int | None) -> tuple[int, int]:
+        """The axis of a sample's channels, and their number."""
+        shapes, remedy = self._latent_shapes(asset), "Give the axis of its channels as axis=."
+        where = f'"{asset}" in {self._split} has shapes such as {[list(s) for s in shapes[:3]]}'
+        if axis is None:
+            if imported_format(self._split.manifest) and len(shapes[0]) == 2:
+                raise DataAssetsError(
+                    f"{where}, and was imported. Give axis=-1 for [time, channel], or axis=0 for "
+                    "[channel, time]."
+                )
+            axis = int(asset in self._view_assets())
+        if axis in (0, 1) and all(len(shape) <= axis for shape in shapes):
+            return axis, 1  # A single number, or one for each view.
+        if not all(type(axis) is int and -len(shape) <= axis < len(shape) for shape in shapes):
+            raise DataAssetsError(f"{where}, with no axis {axis!r}. {remedy}")
+        if len(sizes := {shape[axis] for shape in shapes}) > 1:
+            raise DataAssetsError(
+                f"{where}, whose axis {axis} varies in size. {remedy} If it has none, give "
+                "Normalize two numbers."
+            )
+        return axis, sizes.pop()
 
     def _asset(self, asset: str) -> Any:
         if asset not in self._assets:
@@ -279,6 +323,11 @@ class Latents(Dataset):
                 if isinstance(item := self._item(cache, number, asset, files[asset]), GroupRows):
                     files[asset], rows[asset] = item, range(item.rows)
         return _Group(files, rows, meta), size
+
+
+def along(axis: int, ndim: int) -> list[int]:
+    """The shape that lays a flat tensor along one axis of a sample."""
+    return [-1 if axis in (a, a - ndim) else 1 for a in range(ndim)]
 
 
 def _key(asset: str, tensor: str) -> Key:

@@ -25,6 +25,7 @@ class Stage:
     Args:
         split: The split to open, if it is not the one of the stage's name.
         wrapper: From the opened dataset to the one to load, such as `lambda d: d.take(100)`.
+            It must open no other dataset.
         **options: For `train_loader` or `eval_loader`.
     """
 
@@ -66,6 +67,7 @@ class DataModule(LightningDataModule):
         self._snapshot: Any = None
         self._loader: TrainLoader | None = None
         self._saved: dict[str, Any] | None = None
+        self._accumulate = 1
 
     def train_dataloader(self) -> TrainLoader:
         dataset, options = self._prepare("train")
@@ -79,10 +81,16 @@ class DataModule(LightningDataModule):
                     f"accumulate_grad_batches is {accumulate}. Set only the Trainer's."
                 )
         saved, loader = self.state_dict()["loader"], train_loader(dataset, **options)
-        loader._finishes_pass = self.trainer is None
+        accumulate = loader._sizes.accumulate
+        if self.trainer is not None:
+            _require_whole_steps(self.trainer, len(loader), accumulate)
+            progress = self.trainer.fit_loop.epoch_loop.batch_progress
+            if self._loader is None and saved is not None:
+                _rewind(progress, self._accumulate, accumulate)
+            loader._follow(partial(getattr, progress.total, "processed"))
         if saved is not None:
             loader.load_state_dict(saved)
-        self._loader = loader
+        self._loader, self._accumulate = loader, accumulate
         return loader
 
     def val_dataloader(self) -> EvalLoader | list[EvalLoader]:
@@ -98,29 +106,81 @@ class DataModule(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         # Lightning saves a loader's state too, but ignores it at the end of an epoch.
         loader = self._saved if self._loader is None else self._loader.state_dict()
-        return {"snapshot": self._snapshot, "loader": loader}
+        return {"snapshot": self._snapshot, "loader": loader, "accumulate": self._accumulate}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._snapshot, self._saved = state_dict["snapshot"], state_dict["loader"]
-        self._loader = None
+        self._loader, self._accumulate = None, state_dict["accumulate"]
 
     def _prepare(self, name: str) -> tuple[Dataset | Mix, dict[str, Any]]:
         stage, trainer = self._stages[name], self.trainer
         if stage is None:
             raise DataAssetsError(f"The DataModule has no {name} stage. Pass {name}=Stage(...).")
         split = stage.split or name
-        dataset = self._open_split(split, snapshot=self._snapshot)
+        dataset = self._open(split)
         if self._snapshot is None:
             self._snapshot = own = as_mix(dataset).snapshot
             if trainer is not None:
                 # A publication may fall between two ranks' openings.
                 self._snapshot = trainer.strategy.broadcast(own)
             if self._snapshot != own:
-                dataset = self._open_split(split, snapshot=self._snapshot)
+                dataset = self._open(split)
         options = dict(stage.options)
         if trainer is not None:
             _follow(trainer, options)
-        return stage.wrapper(dataset) if stage.wrapper else dataset, options
+        wrapped = stage.wrapper(dataset) if stage.wrapper else dataset
+        if _snapshots(wrapped) - _snapshots(dataset):
+            raise DataAssetsError(
+                f"The {name} stage's wrapper opened another dataset, whose snapshot a resumed run "
+                "could not find again. Open and mix all sources in the DataModule's function, "
+                "which gets their snapshots as a dict by name."
+            )
+        return wrapped, options
+
+    def _open(self, split: str) -> Dataset | Mix:
+        try:
+            return self._open_split(split, snapshot=self._snapshot)
+        except DataAssetsError as error:
+            if self._snapshot is None or self._loader is not None or self._saved is None:
+                raise
+            raise DataAssetsError(
+                f"{error}\nThe checkpoint pinned the snapshot {self._snapshot}. To run its model "
+                "on other data, use load_from_checkpoint and leave out ckpt_path=."
+            ) from None
+
+
+def _snapshots(dataset: Dataset | Mix) -> set[str]:
+    return {source.snapshot for source in as_mix(dataset).sources.values()}
+
+
+def _require_whole_steps(trainer: Trainer, batches: int, accumulate: int) -> None:
+    limit = trainer.limit_train_batches
+    batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    if batches % accumulate and not getattr(trainer, "fast_dev_run", False):
+        raise DataAssetsError(
+            f"limit_train_batches={limit} ends each epoch after {batches} micro-batches, within a "
+            f"step of {accumulate}. Use a multiple of {accumulate}, or Stage(steps=...)."
+        )
+
+
+def _rewind(progress: Any, saved: int, accumulate: int) -> None:
+    """Takes Lightning's restored count of micro-batches back to where the loader goes on.
+
+    A checkpoint has no gradients, so a step that was under way must start over. Lightning would
+    go on from its middle, and each later step would hold parts of two global batches.
+    """
+    done = progress.current.processed
+    steps, extra = divmod(done, saved)
+    if within := bool(extra) or progress.current.ready > done:
+        progress.is_last_batch = False
+    elif saved == accumulate:
+        return
+    # By this difference Lightning knows a checkpoint from `on_train_batch_end`.
+    ending = 0 if within else done - progress.current.completed
+    for counts in progress.current, progress.total:
+        counts.processed += steps * accumulate - done
+        counts.ready = counts.started = counts.processed
+        counts.completed = counts.processed - ending
 
 
 def _follow(trainer: Trainer, options: dict[str, Any]) -> None:

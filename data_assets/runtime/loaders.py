@@ -1,12 +1,12 @@
 """The training and evaluation loaders: a schedule in this process, a reader in the workers."""
 
-import copy
 import inspect
 import itertools
 import math
 import operator
+import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from data_assets.runtime.hashing import key_of
 from data_assets.runtime.mixes import Mix, as_mix
 from data_assets.runtime.ranks import find_ranks, find_sizes
 from data_assets.runtime.reader import Reader, Transform
-from data_assets.runtime.schedule import EvalSchedule, Plan, TrainSchedule
+from data_assets.runtime.schedule import EvalSchedule, Plan, Progress, TrainSchedule
 from data_assets.runtime.seeding import borrowed_generators, making_batch
 from data_assets.runtime.transfer import find_device, on_device
 from data_assets.runtime.views import ViewRange, Views, ViewSampler
@@ -102,6 +102,29 @@ class _Sampler(DistributedSampler):
     def __init__(self) -> None:
         self.length = 0
         self.plans: Iterator[Plan] | None = None
+        self.unused = False
+        """True in a training loader that has neither begun a loop nor loaded a state."""
+        self.accumulates = False
+        """True in one that yields micro-batches, unless the DataModule made it."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """Changes no order. It is the only sign that a loader gets of Lightning's Trainer."""
+        # Users' own loops call it too, and may count from 1.
+        frame = sys._getframe(1).f_back
+        if not frame or not frame.f_globals.get("__name__", "").endswith(".loops.fit_loop"):
+            return
+        remedy = "Use data_assets.runtime.lightning.DataModule"
+        if self.accumulates:
+            raise DataAssetsError(
+                "Lightning saves checkpoints between micro-batches, from which a loader with "
+                f"accumulate= cannot resume on its own. {remedy}."
+            )
+        if epoch and self.unused:
+            raise DataAssetsError(
+                f"Lightning begins epoch {epoch} with a new loader, which would repeat the data "
+                "from its start: Lightning restores no loader at the end of an epoch. "
+                f"{remedy}, or call the loader's load_state_dict yourself."
+            )
 
     def __len__(self) -> int:
         return self.length
@@ -169,11 +192,14 @@ class Loader(DataLoader):
             raise DataAssetsError("NumPy arrays stay on the CPU. Leave out numpy= or device=.")
         if not isinstance(batch_transforms, Sequence):
             raise DataAssetsError("batch_transforms takes a list, even of one transform.")
-        self._transforms = [t._bind(mix) if isinstance(t, BuiltIn) else t for t in batch_transforms]
-        if not all(map(callable, self._transforms + ([] if transform is None else [transform]))):
+        self._transforms = [
+            t._bind(mix, self._views) if isinstance(t, BuiltIn) else t for t in batch_transforms
+        ]
+        functions = self._transforms + ([] if transform is None else [transform])
+        if not all(callable(f) and not isinstance(f, type) for f in functions):
             raise DataAssetsError(
                 "transform= takes a function of a sample. batch_transforms= takes functions of a "
-                "batch, SampleLatents, Normalize and DropConditions."
+                'batch, and instances such as SampleLatents("image"). Neither takes a class.'
             )
         options.setdefault("pin_memory", self._device.type == "cuda")
         # Or each loop would draw from torch's own generator, and a resumed run once too often.
@@ -221,6 +247,11 @@ class Loader(DataLoader):
                 for transform in self._transforms:
                     if (batch := transform(batch)) is None:
                         raise DataAssetsError(f"{transform!r} returned None. Return the batch.")
+        if self._numpy and not isinstance(batch, Mapping):
+            raise DataAssetsError(
+                f"The last batch transform returned a {type(batch).__name__}. With numpy=True, "
+                "return a TensorDict or a dict."
+            )
         return to_numpy(flatten(batch)) if self._numpy else batch
 
 
@@ -235,8 +266,8 @@ def _check_options(options: Mapping[str, Any]) -> None:
 
 
 class TrainLoader(Loader):
-    _finishes_pass = True
-    """False under a trainer that itself cuts short the first loop of a resumed run."""
+    _trained: Callable[[], int] | None = None
+    """Counts the batches that the trainer has finished. It also cuts a resumed pass short."""
 
     def __init__(
         self,
@@ -259,9 +290,14 @@ class TrainLoader(Loader):
         )
         self._steps = self._schedule.usual_steps() if steps is None else whole("steps", steps)
         self._sampler.length = self._steps * self._sizes.accumulate
+        self._sampler.unused, self._sampler.accumulates = True, self._sizes.accumulate > 1
         self._progress = self._schedule.start()
+        self._before: tuple[int, Progress, int] | None = None
         self._windows = shuffle_windows(self._schedule)
         self._steps_into_pass, self._resuming, self._loop = 0, False, 0
+
+    def _follow(self, trained: Callable[[], int]) -> None:
+        self._trained, self._sampler.accumulates = trained, False
 
     @property
     def step(self) -> int:
@@ -270,12 +306,14 @@ class TrainLoader(Loader):
 
     def state_dict(self) -> dict[str, Any]:
         """JSON-able, and the same on every rank. A step that is half yielded is not counted."""
+        if self._trained and self._before and self._trained() == self._before[0]:
+            return state.save(self._schedule, *self._before[1:])  # The trainer is within a batch.
         return state.save(self._schedule, self._progress, self._steps_into_pass)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next loop go on from that state, and finish the pass that was under way."""
         self._progress, self._steps_into_pass = state.load(self._schedule, state_dict)
-        self._resuming = self._finishes_pass
+        self._resuming, self._before, self._sampler.unused = not self._trained, None, False
         self._loop += 1
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -283,12 +321,14 @@ class TrainLoader(Loader):
         self._loop = loop = self._loop + 1
         if not self._resuming or self._steps_into_pass >= self._steps:
             self._steps_into_pass = 0
-        self._resuming = False
+        self._resuming = self._sampler.unused = False
         steps = self._steps - self._steps_into_pass
         stop = self.step + steps
         plans = self._schedule.plans(self._progress, steps)
-        again = self._schedule.twin().plans(copy.deepcopy(self._progress), steps)
+        again = self._schedule.twin().plans(self._progress.copy(), steps)
         for plan, batch in self._batches(plans, again, ahead=self._schedule.usual_steps()):
+            if self._trained:
+                self._before = self._trained(), self._progress.copy(), self._steps_into_pass
             if plan.completes:
                 self._progress.advance(plan.completes)
                 self._steps_into_pass = (self._steps_into_pass + 1) % self._steps

@@ -1,5 +1,6 @@
 """Mixes: several datasets drawn by weight, and made to agree on their fields."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from fractions import Fraction
@@ -14,6 +15,7 @@ from data_assets.errors import DataAssetsError, listing
 from data_assets.runtime.arguments import one_of
 from data_assets.runtime.batches import Columns, Key, Layout, show, to_sample
 from data_assets.runtime.dataset import Bucket, Dataset, Picks, checked_index
+from data_assets.runtime.tokens import Tokens
 from data_assets.store.tensors import Field
 
 
@@ -50,9 +52,29 @@ def mix(
                 f'The weight of "{name}" is {weight!r}. Give a number above 0, '
                 "or leave the source out of the mix."
             )
+    corpora = [(name, source) for name, source in sources.items() if isinstance(source, Tokens)]
+    for (name, one), (other_name, other) in itertools.permutations(corpora, 2):
+        if problem := _token_conflict(one, other):
+            raise DataAssetsError(f'"{name}" and "{other_name}" cannot feed one model: {problem}')
     # By way of their decimal digits, 0.3 and 0.1 are exactly 3 to 1.
     shares = [Fraction(repr(float(weights[name]))) for name in sources]
     return Mix(dict(sources), shares, per == "sample", missing == "zeros")
+
+
+def _token_conflict(one: Tokens, other: Tokens) -> str | None:
+    if one._shift != other._shift:
+        return "their labels are aligned differently. Open both with the same labels=."
+    # Imported tokens name no tokenizer, may have no EOS, and know only the largest id that occurs.
+    ours, theirs = (
+        tokenizer and tokenizer["recipe"].get("tokenizer")
+        for tokenizer in (one._split.manifest["tokenizer"], other._split.manifest["tokenizer"])
+    )
+    remedy = 'Make both with the same "tokenizer", "revision" and "eos".'
+    if None not in (one.eos, other.eos) and one.eos != other.eos:
+        return f"their documents end with the ids {one.eos} and {other.eos}. {remedy}"
+    if ours and (ours != theirs if theirs else other.vocab_size > one.vocab_size):
+        return f"they come from different tokenizers. {remedy}"
+    return None
 
 
 def as_mix(dataset: "Dataset | Mix") -> "Mix":
@@ -76,7 +98,7 @@ class Mix(torch.utils.data.Dataset):
     ) -> None:
         self.sources = sources
         self._datasets, self._weights = list(sources.values()), weights
-        self._per_sample, self._named = per_sample, "" not in sources
+        self._per_sample, self._fill, self._named = per_sample, fill, "" not in sources
         self._lacking: list[Layout] = [{} for _ in sources]
         self._meta: Layout = {}
         self._present: list[dict[Key, bool]] = [{} for _ in sources]
@@ -98,6 +120,11 @@ class Mix(torch.utils.data.Dataset):
             index, source = index - len(self._datasets[source]), source + 1
         labels: Columns = {("id",): torch.tensor([index]), ("source",): torch.tensor([source])}
         return to_sample(self._read(source, np.array([index]), {}) | labels, 0)
+
+    def take(self, count: int) -> "Mix":
+        """The same mix of each source's first `count` samples."""
+        sources = {name: source.take(count) for name, source in self.sources.items()}
+        return Mix(sources, self._weights, self._per_sample, self._fill)
 
     def _buckets(self, source: int, evaluation: bool = False) -> list[Bucket]:
         added = self._lacking[source] | dict.fromkeys(self._present[source], Field("bool", ()))

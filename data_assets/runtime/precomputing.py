@@ -1,6 +1,7 @@
 """Encodes inside the trainer: a window of samples at a time, with one encoder in memory."""
 
 import gc
+import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -51,11 +52,17 @@ def precompute(
         raise DataAssetsError(
             'encoders takes functions that load a model, by name: {"text": load_text_encoder}.'
         )
+    for name, load in encoders.items():
+        if _needs_arguments(load):
+            raise DataAssetsError(
+                f'"{name}" takes arguments, as an encoder does. Give a function of none that loads '
+                "the model and returns the encoder, so that the model can be freed."
+            )
     window, seed = whole("window", window), whole("seed", seed, 0)
     ranks, remaining = find_ranks(None, None, group), iter(samples)
     facts = {}
     if directory is not None:
-        facts = {f'the encoder "{name}"': of_code(load) for name, load in encoders.items()}
+        facts = {f'the encoder "{name}"': of_code(name, load) for name, load in encoders.items()}
         facts |= {"seed=": str(seed), "recipe=": of_value(recipe), "group=": str(ranks.rank)}
 
     def results_of(number: int) -> MemoryWindow | DiskWindow | None:
@@ -95,6 +102,14 @@ def precompute(
             del results  # Or two windows would be in memory while the next is encoded.
 
     return items()
+
+
+def _needs_arguments(load: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(load.forward if isinstance(load, torch.nn.Module) else load).bind()
+    except (TypeError, ValueError) as error:
+        return isinstance(error, TypeError)  # The other means that it has no signature.
+    return False
 
 
 def _encode(

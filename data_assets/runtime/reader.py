@@ -1,6 +1,6 @@
 """The work of a loader's workers: from a plan to the columns of its batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,9 @@ class Reader(torch.utils.data.Dataset):
             else:
                 columns = self._read(plan, slice(None))
             if self._transform is not None:
-                columns = _transformed(self._transform, columns | labels, plan.seeds)
+                samples = (to_sample(columns | labels, row) for row in range(len(plan.ids)))
+                seeds, names = plan.seeds.tolist(), plan.ids.tolist()
+                columns = transformed(self._transform, samples, seeds, names)
         return _Parcel(columns | labels)
 
     def _read(self, plan: Plan, rows: np.ndarray | slice) -> Columns:
@@ -52,19 +54,29 @@ class Reader(torch.utils.data.Dataset):
         return columns
 
 
-def _transformed(transform: Transform, columns: Columns, seeds: np.ndarray) -> Columns:
-    samples = []
+def transformed(
+    transform: Callable[[Any], Any],
+    samples: Iterable[Any],
+    seeds: Iterable[int],
+    names: Sequence[object],
+) -> Columns:
+    """The results for each sample under its seed, stacked. `names` are for errors."""
+    results = []
     with borrowed_generators() as reseed:
-        for row, seed in enumerate(seeds.tolist()):
+        for sample, seed, name in zip(samples, seeds, names, strict=False):
             reseed(seed)
-            sample = transform(to_sample(columns, row))
-            if not isinstance(sample, Mapping):
+            try:
+                result = transform(sample)
+            except Exception as error:
+                error.add_note(f"The transform was given the sample {name!r}.")
+                raise
+            if not isinstance(result, Mapping):
                 raise DataAssetsError(
-                    f"The transform returned {type(sample).__name__}. Return the sample, as a "
-                    "TensorDict or a dict. To leave samples out, use select."
+                    f"The transform returned {type(result).__name__}. Return the sample, as a "
+                    "dict or a TensorDict. To leave samples out, use select."
                 )
-            samples.append(flatten(sample))
-    return stack(samples)
+            results.append(flatten(result))
+    return stack(results)
 
 
 class _Parcel(dict):

@@ -12,16 +12,18 @@ import pyarrow as pa
 import torch
 
 from data_assets.errors import DataAssetsError
-from data_assets.runtime.batches import Columns, Key, Layout, flatten, stack
+from data_assets.runtime.batches import Columns, Layout
 from data_assets.runtime.dataset import Picks
 from data_assets.runtime.files import Recent
 from data_assets.runtime.hashing import key_of
 from data_assets.runtime.latents import Latents
-from data_assets.runtime.seeding import borrowed_generators, current_seeds, making_batch
+from data_assets.runtime.reader import transformed
+from data_assets.runtime.seeding import current_seeds, making_batch
 from data_assets.runtime.split import Split, integers
 from data_assets.shards.formats import member_reader
 from data_assets.shards.samples import Member, Shard
 from data_assets.storage import storage_for
+from data_assets.store.snapshots import imported_format
 from data_assets.store.tensors import Field
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -47,8 +49,7 @@ def open_samples(
     if not callable(transform or print):
         raise DataAssetsError("transform= takes a function of a sample.")
     opened = Split(store, dataset, split, snapshot)
-    assets = [*opened.manifest["latents"].values(), opened.manifest["tokenizer"]]
-    if any(asset and asset["recipe"].get("encoder") == "imported" for asset in assets):
+    if imported_format(opened.manifest):
         raise DataAssetsError(
             f'"{dataset}" was imported, and has no shards. Use open_latents or open_tokens.'
         )
@@ -90,7 +91,8 @@ class Samples(Latents):
         values = {key[1]: c if isinstance(c, list) else c.tolist() for key, c in meta.items()}
         for row, sample in enumerate(samples):
             sample["meta"] = {name: column[row] for name, column in values.items()}
-        columns = stack(_transformed(self._transform, samples))
+        keys = [sample["__key__"] for sample in samples]
+        columns = transformed(self._transform, samples, _seeds(len(ids)), keys)
         for key, kept in meta.items():
             numeric = isinstance(kept, torch.Tensor) and isinstance(columns.get(key), list)
             if numeric and {*map(type, columns[key])} == {type(values[key[1]][0])}:
@@ -141,32 +143,13 @@ def _sources(pid: int) -> Recent[tuple[str, str, int], _Source]:
     return Recent(items=128, size=256 << 20)
 
 
-def _transformed(transform: Transform, samples: list[dict[str, Any]]) -> list[dict[Key, Any]]:
+def _seeds(count: int) -> list[int]:
     try:
         seeds = current_seeds().tolist()
-    except DataAssetsError:  # Indexed directly, it draws as any dataset does.
-        return [_apply(transform, sample) for sample in samples]
-    results = []
-    with borrowed_generators() as reseed:
-        for sample, seed in zip(samples, seeds, strict=False):
-            reseed(key_of("samples", seed))  # Not the draws that the loader's own transform gets.
-            results.append(_apply(transform, sample))
-    return results
-
-
-def _apply(transform: Transform, sample: dict[str, Any]) -> dict[Key, Any]:
-    key = sample["__key__"]
-    try:
-        result = transform(sample)
-    except Exception as error:
-        error.add_note(f"The transform was given the sample {key!r}.")
-        raise
-    if not isinstance(result, Mapping):
-        raise DataAssetsError(
-            f"The transform returned {type(result).__name__}. Return the sample, as a dict. "
-            "To leave samples out, use select."
-        )
-    return flatten(result)
+    except DataAssetsError:  # Indexed directly, it draws afresh, as any dataset does.
+        seeds = torch.randint(1 << 62, (count,)).tolist()
+    # Not the draws that the loader's own transform gets.
+    return [key_of("samples", seed) for seed in seeds]
 
 
 def _field(column: Any) -> Field:

@@ -2,8 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -20,6 +20,9 @@ from data_assets.runtime.turns import Turns
 from data_assets.runtime.views import Views
 
 _BLOCK_ROWS = 1 << 15
+
+Member = tuple[int, int]
+"""A source, and one of its buckets."""
 
 
 class Draw(NamedTuple):
@@ -43,6 +46,14 @@ class Plan(NamedTuple):
     """On the last micro-batch of a training step, all that the step drew."""
 
 
+class Stretch(NamedTuple):
+    """The steps up to `stop` that had one global batch and one set of weights."""
+
+    stop: int
+    batch: int
+    weights: list[Fraction]
+
+
 @dataclass
 class Progress:
     step: int
@@ -50,6 +61,11 @@ class Progress:
     """By source: the steps that drew from it."""
     positions: list[list[int]]
     """By source and bucket: the samples drawn."""
+    history: tuple[Stretch, ...] = ()
+    """Of the runs that this one resumes, if their state had it."""
+
+    def copy(self) -> "Progress":
+        return replace(self, turns=self.turns[:], positions=[own[:] for own in self.positions])
 
     def advance(self, draws: tuple[Draw, ...]) -> None:
         self.step += 1
@@ -90,13 +106,35 @@ class TrainSchedule:
         ]
         self.bucket_turns = [Turns([stream.size for stream in own]) for own in self.streams]
         if mix._per_sample:
-            self._group_by_shape()
+            self._require_shared_shapes()
+            self._turns, self._shapes = self._shape_turns(mix._weights)
         else:
             self._turns = Turns(mix._weights)
-            self._warn_of_small_buckets()
+        self._warn_of_small_buckets()
 
     def start(self) -> Progress:
         return Progress(0, [0] * len(self.streams), [[0] * len(own) for own in self.streams])
+
+    def replay(self, history: Sequence[Stretch]) -> list[list[int]]:
+        """The positions after these stretches, in a time that does not depend on their lengths."""
+        positions, start = self.start().positions, 0
+        turns = [0] * len(positions)
+        for stop, batch, weights in history:
+            if self.mix._per_sample:
+                by_shape, shapes = self._shape_turns(weights)
+                for (members, own), steps in zip(shapes, by_shape.among(start, stop), strict=True):
+                    drawn = sum(positions[source][bucket] for source, bucket in members)
+                    counts = own.among(drawn, drawn + steps * batch)
+                    for (source, bucket), samples in zip(members, counts, strict=True):
+                        positions[source][bucket] += samples
+            else:
+                for source, steps in enumerate(Turns(weights).among(start, stop)):
+                    counts = self.bucket_turns[source].among(turns[source], turns[source] + steps)
+                    for bucket, count in enumerate(counts):
+                        positions[source][bucket] += count * batch
+                    turns[source] += steps
+            start = stop
+        return positions
 
     def twin(self) -> "TrainSchedule":
         """A schedule for another thread, which may be in another epoch."""
@@ -111,7 +149,7 @@ class TrainSchedule:
 
     def plans(self, progress: Progress, steps: int) -> Iterator[Plan]:
         """The coming batches. They end early, before a step that `overrun` objects to."""
-        progress = copy.deepcopy(progress)
+        progress = progress.copy()
         # Blocks start small so that the first batch does not wait for the order of thousands.
         stop, most = progress.step + steps, 8
         while block := self._block(progress, min(most, stop - progress.step)):
@@ -145,8 +183,8 @@ class TrainSchedule:
             return views, (Draw(source, bucket, size),)
         members, turns = self._shapes[turn]
         drawn = sum(progress.positions[source][bucket] for source, bucket in members)
-        counts = zip(members, turns.counts(drawn), turns.counts(drawn + size), strict=True)
-        return views, tuple(Draw(*member, now - was) for member, was, now in counts if now > was)
+        counts = zip(members, turns.among(drawn, drawn + size), strict=True)
+        return views, tuple(Draw(*member, count) for member, count in counts if count)
 
     def _block(self, progress: Progress, most: int) -> list[Plan]:
         """Plans some steps at once, and advances `progress` past them."""
@@ -197,17 +235,27 @@ class TrainSchedule:
             seeds[rows] = scramble(key_of("seeds", shuffle.key), positions[rows])
         return streams >> 32, ids, seeds
 
-    def _group_by_shape(self) -> None:
-        """In a per-sample mix a step takes a shape, and its rows take turns among the sources."""
-        shapes: dict[frozenset[Any], dict[tuple[int, int], Fraction]] = {}
+    def _by_shape(self, weights: list[Fraction]) -> list[dict[Member, Fraction]]:
+        """The buckets of each shape, with their shares of all draws."""
+        shapes: dict[frozenset[Any], dict[Member, Fraction]] = {}
         for source, own in enumerate(self.streams):
-            weight = self.mix._weights[source] / len(self.mix._datasets[source])
+            weight = weights[source] / len(self.mix._datasets[source])
             for bucket, stream in enumerate(own):
                 members = shapes.setdefault(frozenset(stream.bucket.layout.items()), {})
                 members[source, bucket] = weight * stream.size
-        mixing = {
-            source for members in shapes.values() if len(members) > 1 for source, _ in members
-        }
+        return list(shapes.values())
+
+    def _shape_turns(
+        self, weights: list[Fraction]
+    ) -> tuple[Turns, list[tuple[list[Member], Turns]]]:
+        """In a per-sample mix a step takes a shape, and its rows take turns among the sources."""
+        shapes = self._by_shape(weights)
+        within = [(list(members), Turns(list(members.values()))) for members in shapes]
+        return Turns([sum(members.values()) for members in shapes]), within
+
+    def _require_shared_shapes(self) -> None:
+        shapes = self._by_shape(self.mix._weights)
+        mixing = {source for members in shapes if len(members) > 1 for source, _ in members}
         if len(self.streams) > 1 and (alone := set(range(len(self.streams))) - mixing):
             one, other = min(alone), int(min(alone) == 0)
             names = list(self.mix.sources)
@@ -216,8 +264,6 @@ class TrainSchedule:
                 f'Samples of "{names[one]}" cannot share a batch with those of "{names[other]}": '
                 f'{_difference(*layouts)}. Use per="batch", or give them equal shapes and dtypes.'
             )
-        self._turns = Turns([sum(members.values()) for members in shapes.values()])
-        self._shapes = [(list(each), Turns(list(each.values()))) for each in shapes.values()]
 
     def _mean_batch(self, source: int) -> Fraction:
         if self.views is None:
@@ -227,15 +273,23 @@ class TrainSchedule:
         return Fraction(int(weights @ batches), int(weights.sum()))
 
     def _warn_of_small_buckets(self) -> None:
+        shares: dict[Member, Fraction] = {}
+        for members in self._by_shape(self.mix._weights) if self.mix._per_sample else ():
+            total = sum(members.values())
+            shares |= {member: weight / total for member, weight in members.items()}
         for source, own in enumerate(self.streams):
             batch = self.sizes.global_batch(self.views.odds(source)[0][0] if self.views else 0)
-            if small := [stream.size for stream in own if stream.size < batch]:
+            if small := [
+                stream.size
+                for bucket, stream in enumerate(own)
+                if stream.size < batch * shares.get((source, bucket), 1)
+            ]:
                 split = self.mix._datasets[source]._split
                 where = f"{len(small)} of {len(own)} buckets in {split} have"
                 warnings.warn(
                     f"{where if len(own) > 1 else f'All of {split} has'} fewer samples than a "
-                    f"global batch of {batch} (as few as {min(small)}), so such a batch repeats "
-                    "samples. Use a smaller batch or fewer buckets.",
+                    f"global batch of {batch} takes from it (as few as {min(small)}), so such a "
+                    "batch repeats samples. Use a smaller batch or fewer buckets.",
                     stacklevel=5,
                 )
 

@@ -5,23 +5,28 @@ The keys never depend on the position, and lists hold no dicts, because
 """
 
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
 from data_assets.errors import DataAssetsError, listing
-from data_assets.runtime.schedule import Progress, TrainSchedule
+from data_assets.runtime.schedule import Progress, Stretch, TrainSchedule
 
 VERSION = 1
 """Goes up with any change to the order, or to the meaning of a state."""
 
 
 def save(schedule: TrainSchedule, progress: Progress, steps_into_pass: int) -> dict[str, Any]:
-    batch = schedule.sizes.global_batch(1)
-    sources = []
-    for source, (name, identity) in enumerate(_identities(schedule).items()):
-        turns, positions = progress.turns[source], progress.positions[source]
-        # There may be hundreds of buckets. While all batches are of one size, turns tell it all.
-        implied = len(positions) > 1 and positions == _implied(schedule, source, turns, batch)
-        sources.append([name, identity, turns, None if implied else list(positions)])
+    # There may be hundreds of buckets, whose positions mostly follow from a far shorter history.
+    stretches = _history(schedule, progress)
+    history = [[stop, batch, *map(float, weights)] for stop, batch, weights in stretches]
+    implied = len(str(history)) < len(str(progress.positions))
+    implied = implied and schedule.replay(stretches) == progress.positions
+    sources = [
+        [name, identity, turns, None if implied else list(positions)]
+        for (name, identity), turns, positions in zip(
+            _identities(schedule).items(), progress.turns, progress.positions, strict=True
+        )
+    ]
     return {
         "version": VERSION,
         "snapshot": schedule.mix.snapshot,
@@ -29,7 +34,7 @@ def save(schedule: TrainSchedule, progress: Progress, steps_into_pass: int) -> d
         "lanes": schedule.lanes,
         "step": progress.step,
         "steps_into_pass": steps_into_pass,
-        "batch": batch,
+        "history": history if implied else [],
         "sources": sources,
     }
 
@@ -43,19 +48,23 @@ def load(schedule: TrainSchedule, state: Mapping[str, Any]) -> tuple[Progress, i
         )
     try:
         _compare(state, current)
-        saved = {name: (turns, positions) for name, _, turns, positions in state["sources"]}
-        progress = Progress(_count(state["step"]), [], [])
-        for source, name in enumerate(schedule.mix.sources):
-            turns, positions = saved[name]
-            if positions is None:
-                positions = _implied(schedule, source, turns, state["batch"])
+        history = tuple(
+            Stretch(_count(stop), _count(batch), [Fraction(repr(weight)) for weight in weights])
+            for stop, batch, *weights in state["history"]
+        )
+        progress, implied = (
+            Progress(_count(state["step"]), [], [], history),
+            schedule.replay(history),
+        )
+        for source, (_, _, turns, positions) in enumerate(state["sources"]):
+            positions = implied[source] if positions is None else positions
             pairs = zip(positions, schedule.streams[source], strict=True)
             progress.turns.append(_count(turns))
             progress.positions.append([_count(position) for position, _ in pairs])
         return progress, _count(state["steps_into_pass"])
     except DataAssetsError:
         raise
-    except (KeyError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         raise DataAssetsError(
             f"This is not a state of this loader ({error!r}). Pass what state_dict() returned, "
             "unchanged."
@@ -68,8 +77,14 @@ def _count(value: Any) -> int:
     return value
 
 
-def _implied(schedule: TrainSchedule, source: int, turns: int, batch: int) -> list[int]:
-    return [count * batch for count in schedule.bucket_turns[source].counts(turns)]
+def _history(schedule: TrainSchedule, progress: Progress) -> list[Stretch]:
+    history = list(progress.history)
+    now = Stretch(progress.step, schedule.sizes.global_batch(1), schedule.mix._weights)
+    if history and history[-1].stop == now.stop:
+        return history
+    if history and history[-1][1:] == now[1:]:
+        history.pop()
+    return [*history, now]
 
 
 def _identities(schedule: TrainSchedule) -> dict[str, str]:
@@ -96,7 +111,8 @@ def _compare(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
 
 
 def _facts(state: Mapping[str, Any]) -> dict[str, Any]:
-    names = sorted(name for name, *_ in state["sources"])
+    # Their order decides the sources' turns, and what `batch["source"]` stands for.
+    names = [name for name, *_ in state["sources"]]
     facts = {
         "sources": ", ".join(names) or "no mix",
         "seed": state["seed"],

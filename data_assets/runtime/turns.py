@@ -29,5 +29,9 @@ class Turns:
         left = self._went_left(turns)
         return self._left.counts(left) + self._right.counts(turns - left)
 
+    def among(self, start: int, stop: int) -> list[int]:
+        """How many of the turns from `start` to `stop` went to each."""
+        return [b - a for a, b in zip(self.counts(start), self.counts(stop), strict=True)]
+
     def _went_left(self, turns: int) -> int:
         return (turns * self._part + self._whole // 2) // self._whole

@@ -38,6 +38,10 @@ class Views:
             raise DataAssetsError(
                 f"views names {list(ranges)}. Give one range, or for a mix one for each source."
             )
+        if not (sampler is None or callable(sampler)):
+            raise DataAssetsError(
+                f"view_sampler is {sampler!r}. Give a function of (scene, available, n)."
+            )
         self._mix, self._sampler, self._pad = mix, sampler, pad
         self._ranges = [_counts(ranges[name]) for name in mix.sources]
         if mix._per_sample and len(set(self._ranges)) > 1:

@@ -37,9 +37,7 @@ found["loaders"] = fit(make(), eval_loader(open_latents(store, "data", "val"), 2
 stages = {"train": Stage(global_batch_size=4), "val": Stage(batch_size=2)}
 found["module"] = fit(DataModule(opened_during_a_publication, **stages))
 
-# Two model-parallel peers: each is the only member of its data-parallel group.
 groups = [dist.new_group([member]) for member in range(2)]
-found["peers"] = column(make(group=groups[rank]))
 try:
     make(group=groups[1 - rank])
 except DataAssetsError as error:

@@ -114,6 +114,59 @@ def test_views_are_normalized_along_their_channels(tmp_path):
     assert batch["v"].abs().unique().tolist() == [1]
 
 
+def whitened(values, axis):
+    channels = values.movedim(axis, 0).flatten(1)
+    return channels.mean(1).abs().max() < 1e-4 and (channels.std(1, False) - 1).abs().max() < 1e-4
+
+
+def imported(root, make):
+    samples = [Sample(str(n), make(n)) for n in range(6)]
+    assets = {name: {"recipe": {"encoder": "imported", "format": "x"}} for name in make(0)}
+    return open_latents(write(root, [samples], assets=assets), "data")
+
+
+@pytest.mark.parametrize("frames", [2, 5])
+def test_images_and_videos_of_one_mix_are_normalized_along_their_channels(tmp_path, frames):
+    images = imported(tmp_path / "i", lambda n: {"x": CENTRES + torch.randn(2, 3, 2)})
+    videos = imported(
+        tmp_path / "v", lambda n: {"x": CENTRES[..., None] * 9 + torch.randn(2, frames, 3, 2)}
+    )
+    both = mix({"images": images, "videos": videos})
+
+    def batches(*transforms):
+        return [b["x"] for b in evaluate(both, batch_size=6, batch_transforms=transforms)]
+
+    assert [whitened(x, 1) for x in batches(Normalize("x", by="train"))] == [True, True]
+    for raw, x in zip(batches(), batches(Normalize("x", by=([1.0, 2.0], 1))), strict=True):
+        assert torch.allclose(x[:, 0], raw[:, 0] - 1) and torch.allclose(x[:, 1], raw[:, 1] - 2)
+    for wrong in [1.0, 2.0, 3.0], CENTRES:
+        with pytest.raises(DataAssetsError, match="does not fit"):
+            batches(Normalize("x", by=(wrong, 1)))
+
+
+def test_a_top_level_mean_and_std_of_time_and_channel_are_drawn_and_normalized(tmp_path):
+    def make(n):
+        return {"mean": CENTRES.flatten() + torch.randn(5, 2), "std": torch.full((5, 2), 1e-4)}
+
+    audio = imported(tmp_path, make)
+    with pytest.raises(DataAssetsError, match=r"axis=-1 for \[time, channel\]"):
+        everything(audio, Normalize("mean", by="train"))
+    batch = everything(audio, SampleLatents("mean"), Normalize("mean", by="train", axis=-1))
+    assert whitened(batch["mean"], -1) and 0 < (batch["sample"] - batch["mean"]).abs().max() < 0.01
+    shift, scale = audio.normalization("mean", "train", axis=-1)
+    assert shift.shape == (1, 2) and torch.allclose(batch["std"], 1e-4 * scale)
+
+
+def test_channels_follow_per_view_and_an_axis_that_varies_is_refused(tmp_path):
+    scenes = imported(tmp_path, lambda n: {"x": CENTRES + torch.randn(3, 2, 1 + n // 3, 4)})
+    options = {"views": 3, "per_view": ["x"], "batch_size": 3}
+    batches = evaluate(scenes, batch_transforms=[Normalize("x", by="train")], **options)
+    assert whitened(torch.cat([batch["x"] for batch in batches], 3), 2)
+    for axis, cause in (2, "varies in size"), (4, "no axis 4"):
+        with pytest.raises(DataAssetsError, match=cause):
+            scenes.normalization("x", "train", axis=axis)
+
+
 def test_bfloat16_stays_bfloat16_and_is_widened_for_numpy(stored):
     dataset = stored({"scale": 0.5}, dtype=torch.bfloat16)
     transforms = [SampleLatents("image"), Normalize("image")]
@@ -172,3 +225,16 @@ def test_on_a_gpu_the_draws_do_not_depend_on_the_ranks(photos):
 def test_a_transform_that_does_not_fit_the_data_is_refused_with_the_loader(photos, make, message):
     with pytest.raises(DataAssetsError, match=message):
         train_loader(photos, 4, batch_transforms=[make()])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_transforms": [SampleLatents]}, "Neither takes a class"),
+        ({"batch_transforms": [lambda batch: (batch,)], "numpy": True}, "returned a tuple"),
+        ({"views": 1, "view_sampler": 3}, "view_sampler is 3"),
+    ],
+)
+def test_a_function_of_the_wrong_kind_is_refused(photos, options, message):
+    with pytest.raises(DataAssetsError, match=message):
+        next(iter(train_loader(photos, 4, **options)))

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from data_assets.runtime import open_latents
+from tests.projects import tar_bytes
 from tests.runtime.runs import column, finish, torchrun, train
 from tests.runtime.stores import numbered, write
 
@@ -28,10 +29,22 @@ def test_torchruns_ranks_share_each_global_batch(run):
     assert joined(*(rank["environment"] for rank in ranks)) == expected
 
 
-def test_model_parallel_peers_get_equal_batches(run):
-    ranks, expected = run
-    assert [rank["peers"] for rank in ranks] == [expected, expected]
+def test_a_group_that_lacks_the_process_is_refused(run):
+    ranks, _ = run
     assert all("not in group=" in rank["stranger"] for rank in ranks)
+
+
+def test_in_a_mesh_peers_get_equal_data_and_data_parallel_ranks_share_it(tmp_path):
+    store, shard = write(tmp_path / "store", numbered([9, 7])), tmp_path / "a.tar"
+    shard.write_bytes(tar_bytes({f"{n}.txt": "x" for n in range(20)}))
+    finish(torchrun(4, Path(__file__).with_name("on_a_mesh.py"), store, shard, tmp_path))
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
+    assert ranks[::2] == ranks[1::2]
+    one, other = ranks[::2]
+    assert all(one[name] != other[name] for name in one)
+    expected, _ = train(open_latents(store, "data"), 4, batch_size=4)
+    assert joined(one["train"], other["train"]) == column(expected)
+    assert [i for ids in joined(one["val"], other["val"]) for i in ids] == list(range(16))
 
 
 @pytest.mark.parametrize("way", ["loaders", "module"])

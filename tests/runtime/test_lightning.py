@@ -3,9 +3,9 @@ from functools import partial
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
-from data_assets.runtime import DataAssetsError, eval_loader, mix, open_latents
+from data_assets.runtime import DataAssetsError, eval_loader, mix, open_latents, train_loader
 from data_assets.runtime.lightning import DataModule, Stage
 from tests.runtime.recorder import QUIET, Recorder
 from tests.runtime.runs import column, flat, train
@@ -31,8 +31,8 @@ def module(store, **stages):
     return DataModule(partial(open_latents, store, "data"), **stages)
 
 
-def fit(data, checkpoint=None, **options):
-    model = Recorder()
+def fit(data, checkpoint=None, model=None, **options):
+    model = model or Recorder()
     trainer = lightning.Trainer(**QUIET | {"max_epochs": 3} | options)
     trainer.fit(model, data, ckpt_path=checkpoint)
     return model
@@ -49,6 +49,10 @@ def fit(data, checkpoint=None, **options):
         ({"save_on_train_epoch_end": True}, {"reload_dataloaders_every_n_epochs": 1}),
         ({"save_on_train_epoch_end": False}, {}),
         ({"save_on_train_epoch_end": False}, {"val_check_interval": 2}),
+        (
+            {"save_on_train_epoch_end": False},
+            {"val_check_interval": 3, "accumulate_grad_batches": 2},
+        ),
     ],
 )
 def test_every_checkpoint_resumes_exactly_and_on_its_own_snapshot(store, tmp_path, when, options):
@@ -66,6 +70,88 @@ def test_every_checkpoint_resumes_exactly_and_on_its_own_snapshot(store, tmp_pat
             resumed = fit(module(store), file, **options)
             assert column(resumed.seen, "x") == column(unbroken.seen[step * micro :], "x"), step
             assert torch.equal(resumed.weight, unbroken.weight)
+
+
+class Failing(Recorder):
+    def __init__(self, hook, calls):
+        super().__init__()
+        self.hook, self.calls = hook, calls
+
+    def fail(self, hook):
+        if hook == self.hook and self.trainer.training:
+            self.calls -= 1
+            if self.calls < 0:
+                raise InterruptedError
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        self.fail("transfer")
+        return batch
+
+    def on_after_backward(self):
+        self.fail("backward")
+
+    def on_train_batch_end(self, *arguments):
+        self.fail("end")
+
+
+@pytest.mark.parametrize("hook", ["transfer", "backward", "end"])
+@pytest.mark.parametrize("micro", [1, 2])
+@pytest.mark.parametrize("saver", ["exception", "last"])
+def test_a_run_that_fails_again_and_again_reaches_the_same_weights(
+    store, tmp_path, saver, micro, hook
+):
+    # By steps, since Lightning miscounts epochs after a restart at the border of one.
+    options = {"accumulate_grad_batches": micro, "max_epochs": -1, "max_steps": 15}
+    unbroken, checkpoint = fit(module(store), **options), None
+    for calls in 2 * micro + 1, 1, 0, micro, 2 * micro - 1, micro:
+        callback = (
+            OnExceptionCheckpoint(tmp_path, "last")
+            if saver == "exception"
+            else ModelCheckpoint(tmp_path, every_n_train_steps=2, save_last=True)
+        )
+        saving = {"callbacks": [callback], "enable_checkpointing": True}
+        with pytest.raises(InterruptedError):
+            fit(module(store), checkpoint, Failing(hook, calls), **options, **saving)
+        checkpoint = tmp_path / "last.ckpt"
+    step = torch.load(checkpoint)["global_step"]
+    resumed = fit(module(store), checkpoint, **options)
+    assert step and column(resumed.seen) == column(unbroken.seen[step * micro :])
+    assert torch.equal(resumed.weight, unbroken.weight)
+
+
+def test_accumulation_may_change_in_the_middle_of_an_epoch(store, tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+    unbroken = fit(module(store), callbacks=[saver], enable_checkpointing=True)
+    resumed = fit(module(store), tmp_path / "step=3.ckpt", accumulate_grad_batches=2)
+    assert flat(resumed.seen) == flat(unbroken.seen[3:])
+    assert torch.allclose(resumed.weight, unbroken.weight)
+
+
+def test_a_plain_loader_that_lightning_cannot_resume_is_refused(store, tmp_path):
+    make = partial(train_loader, open_latents(store, "data"), 4)
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    unbroken = fit(make(), callbacks=[saver], enable_checkpointing=True)
+    with pytest.raises(DataAssetsError, match=r"epoch 1 with a new loader.*DataModule"):
+        fit(make(), tmp_path / "epoch=0.ckpt")
+    with pytest.raises(DataAssetsError, match=r"between micro-batches.*DataModule"):
+        fit(make(accumulate=2), accumulate_grad_batches=2)
+    loader, seen = make(), []
+    for epoch in 1, 2, 3:
+        loader.sampler.set_epoch(epoch)
+        seen += loader
+    assert column(seen) == column(unbroken.seen)
+
+
+def test_a_checkpoint_of_other_data_says_that_it_pinned_the_snapshot(store, tmp_path):
+    saver = ModelCheckpoint(tmp_path, "saved")
+    fit(module(store), callbacks=[saver], enable_checkpointing=True, max_epochs=1)
+    write(store, numbered([5]), "other")
+    other = DataModule(partial(open_latents, store, "other"), test=Stage(split="train"))
+    with pytest.raises(DataAssetsError, match=r"checkpoint pinned.*load_from_checkpoint"):
+        lightning.Trainer(**QUIET).test(Recorder(), other, ckpt_path=tmp_path / "saved.ckpt")
+    added = open_latents(store, "other")
+    with pytest.raises(DataAssetsError, match="wrapper opened another dataset"):
+        fit(module(store, train=Stage(wrapper=lambda own: mix({"a": own, "b": added}))))
 
 
 def test_each_stage_has_its_own_options_and_wrapper(store):
@@ -95,6 +181,9 @@ def test_training_needs_no_validation_stage(store):
 def test_what_lightning_cannot_do_with_our_loaders_is_refused(store):
     with pytest.raises(DataAssetsError, match="Set only the Trainer's"):
         fit(module(store, train=Stage(batch_size=2, accumulate=2)))
+    for limit in 3, 0.5:
+        with pytest.raises(DataAssetsError, match="Use a multiple of 2"):
+            fit(module(store), accumulate_grad_batches=2, limit_train_batches=limit)
     with pytest.raises(DataAssetsError, match="no test stage"):
         lightning.Trainer(**QUIET).test(Recorder(), module(store))
     with pytest.raises(DataAssetsError, match=r"dataset\.take"):

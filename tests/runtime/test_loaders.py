@@ -43,7 +43,8 @@ def plain(store):
 
 def of_kind(store, kind, size):
     if kind == "tokens":
-        return open_tokens(store, kind, seq_len=3).take(size)
+        tokens = open_tokens(store, kind, seq_len=3)
+        return tokens.take(min(size, len(tokens)))  # Without the tail.
     if not kind.endswith("mix"):
         return open_latents(store, kind).take(size)
     sources = {"a": open_latents(store, "buckets"), "b": open_latents(store, "plain").take(size)}
@@ -101,7 +102,7 @@ def test_other_batch_sizes_repeat_and_skip_nothing(plain, size, stretches):
 
 def test_buckets_batch_by_shape_in_proportion_and_lose_no_remainder(store):
     dataset = open_latents(store, "buckets")
-    with pytest.warns(UserWarning, match=r"1 of 3 buckets .* batch of 4 \(as few as 1\)"):
+    with pytest.warns(UserWarning, match=r"1 of 3 buckets .* batch of 4 .*\(as few as 1\)"):
         train_loader(dataset, 4)
     batches, state = train(dataset, 64, world=2, batch_size=2)
     assert Counter(row[0] for row in flat(batches, "x")) == dict.fromkeys(range(64), 4)
@@ -170,7 +171,7 @@ def test_max_epochs_raises_at_the_first_step_that_would_repeat(plain, workers):
 def test_the_state_is_small_with_hundreds_of_buckets_and_trillions_of_samples(tmp_path):
     dataset = open_latents(write(tmp_path, numbered([400], shape=lambda n: (n + 1,))), "data")
     _, state = train(mix(dict.fromkeys("abcde", dataset)), 20, batch_size=1)
-    state["step"] = 5 * 10**12
+    state["step"] = state["history"][0][0] = 5 * 10**12
     for source in state["sources"]:
         source[2] = 10**12
     _, later = train(mix(dict.fromkeys("abcde", dataset)), 5, state=state, batch_size=1)

@@ -1,11 +1,15 @@
+import json
 import math
+import warnings
 from collections import Counter
 
 import pytest
 import torch
 
 from data_assets.runtime import DataAssetsError, mix, open_latents, open_tokens, train_loader
-from tests.runtime.runs import column, flat, train
+from data_assets.store import Store
+from data_assets.store.snapshots import publish, read_manifest
+from tests.runtime.runs import column, evaluate, flat, train
 from tests.runtime.stores import Sample, documents, numbered, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fewer samples than")
@@ -53,11 +57,10 @@ def test_a_source_of_one_sample_cycles_beside_one_of_100000(stored, per):
 @pytest.mark.parametrize("per", ["batch", "sample"])
 def test_new_weights_hold_at_once_and_each_source_keeps_its_position(pair, per):
     before, state = train(mix(pair, {"a": 3, "b": 1}, per=per), 8, batch_size=5)
-    reordered = {"b": pair["b"], "a": pair["a"]}
-    after, _ = train(mix(reordered, {"a": 1, "b": 3}, per=per), 16, state=state, batch_size=5)
-    assert Counter(flat(after, "source")) == {0: 60, 1: 20}
-    assert Counter(drawn(before, 0) + drawn(after, 1)) == dict.fromkeys(range(50), 1)
-    assert Counter(drawn(before, 1) + drawn(after, 0)) == dict.fromkeys(range(7), 10)
+    after, _ = train(mix(pair, {"a": 1, "b": 3}, per=per), 16, state=state, batch_size=5)
+    assert Counter(flat(after, "source")) == {0: 20, 1: 60}
+    assert Counter(drawn(before, 0) + drawn(after, 0)) == dict.fromkeys(range(50), 1)
+    assert Counter(drawn(before, 1) + drawn(after, 1)) == dict.fromkeys(range(7), 10)
 
 
 def test_weights_that_change_every_step_starve_no_source(pair):
@@ -131,6 +134,8 @@ def test_a_state_names_the_source_that_changed(pair):
         train(mix(pair | {"b": pair["a"]}), 1, state=state, batch_size=2)
     with pytest.raises(DataAssetsError, match="sources: saved a, b; current a, c"):
         train(mix({"a": pair["a"], "c": pair["b"]}), 1, state=state, batch_size=2)
+    with pytest.raises(DataAssetsError, match="sources: saved a, b; current b, a"):
+        train(mix({"b": pair["b"], "a": pair["a"]}), 1, state=state, batch_size=2)
 
 
 @pytest.mark.parametrize("weight", [0, -1, math.nan, math.inf, "2"])
@@ -148,3 +153,53 @@ def test_other_wrong_mixes_are_refused(pair):
         mix({"inner": mix(pair)})
     with pytest.raises(DataAssetsError, match="per is 'row'"):
         mix(pair, per="row")
+
+
+def test_take_keeps_the_first_samples_of_each_source_and_the_weights(pair):
+    taken = mix(pair, {"a": 3, "b": 1}, per="sample").take(9)
+    assert [drawn(evaluate(taken, batch_size=1), s) for s in (0, 1)] == [[*range(9)], [*range(7)]]
+    assert sum(flat(train(taken, 1, batch_size=8)[0], "source")) == 2
+
+
+def test_a_per_sample_mix_warns_where_a_batch_repeats_samples(stored, pair):
+    odd = stored(numbered([52], shape=lambda n: (2 + (n < 2),)))
+    with pytest.warns(UserWarning, match=r"1 of 2 buckets .* \(as few as 2\)"):
+        train_loader(mix({"odd": odd, "a": pair["a"]}, per="sample"), 16)
+    with warnings.catch_warnings(action="error"):
+        train_loader(mix(pair, per="sample"), 14)  # Of which 7 rows are "b", which has 7.
+
+
+@pytest.mark.parametrize("per", ["batch", "sample"])
+def test_the_state_stays_small_and_exact_as_batch_size_and_weights_change(stored, per):
+    many = stored(numbered([300], shape=lambda n: (n + 1,)))
+    sources, state, seen = {"a": many, "b": many}, None, Counter()
+    for batch_size, weight in (4, 0.3), (2, 0.3), (2, 0.7), (3, 0.1):
+        both = mix(sources, {"a": weight, "b": 1}, per=per)
+        batches, state = train(both, 25, state=state, batch_size=batch_size)
+        seen.update(zip(flat(batches, "source"), flat(batches), strict=True))
+        assert len(json.dumps(state)) < 400
+    (loader := train_loader(both, 1)).load_state_dict(state)
+    # Each sample is a bucket of its own.
+    assert loader._progress.positions == [[seen[s, i] for i in range(300)] for s in (0, 1)]
+
+
+def test_tokens_that_cannot_feed_one_model_are_refused(tmp_path):
+    store = Store(write(tmp_path, documents([[30]])))
+    manifest = read_manifest(store, "data", None)
+
+    def corpus(name, tokenizer, labels="next", **facts):
+        facts["recipe"] = {"tokenizer": tokenizer} if tokenizer else {}
+        changed = {"dataset": name, "tokenizer": manifest["tokenizer"] | facts}
+        publish(store, manifest | changed, started=0)
+        return open_tokens(tmp_path, name, seq_len=4, labels=labels)
+
+    web = corpus("web", "gpt2")
+    for other, cause in [
+        (corpus("aligned", "gpt2", labels="aligned"), "same labels="),
+        (corpus("ending", "gpt2", eos=7), "ids . and ."),
+        (corpus("llama", "llama"), "different tokenizers"),
+        (corpus("larger", None, vocab_size=100_000), "different tokenizers"),
+    ]:
+        with pytest.raises(DataAssetsError, match=cause):
+            mix({"web": web, "other": other})
+    assert len(mix({"web": web, "imported": corpus("chunks", None, eos=None, vocab_size=40)})) == 14

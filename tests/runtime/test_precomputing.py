@@ -1,4 +1,9 @@
+import dataclasses
+import enum
 import itertools
+import logging
+import os
+import threading
 import weakref
 from argparse import Namespace
 from functools import partial
@@ -123,7 +128,7 @@ def loads(directory, load, samples=(0,)):
 
 
 def test_the_recipe_is_the_loaders_code_and_the_settings_and_weights_that_it_names(tmp_path):
-    settings = Namespace(size=1, rate=1, weights=tmp_path / "vae.safetensors")
+    settings = Namespace(size=1, weights=tmp_path / "vae.safetensors")
     settings.weights.write_bytes(b"one")
 
     def load():
@@ -135,12 +140,69 @@ def test_the_recipe_is_the_loaders_code_and_the_settings_and_weights_that_it_nam
         return lambda sample, generator: helper(settings) + 1
 
     assert [loads(tmp_path, load), loads(tmp_path, load)] == [1, 0]
-    settings.rate = 2
-    assert loads(tmp_path, load) == 0
     settings.size = 2
     assert loads(tmp_path, load) == 1
     settings.weights.write_bytes(b"other")
     assert [loads(tmp_path, load), loads(tmp_path, edited)] == [1, 1]
+
+
+class Mode(enum.Enum):
+    FAST = enum.auto()
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    size: int = 1
+    mode: Mode = Mode.FAST
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    log: logging.Logger = logging.getLogger(__name__)  # noqa: RUF009
+
+
+def sized(size, **others):
+    EVENTS.append("load")
+    return lambda sample, generator: size
+
+
+def test_no_way_of_reading_a_setting_reuses_stale_results(tmp_path, monkeypatch):
+    sizes, config, arguments, file = [1], Slotted(), Namespace(size=1), tmp_path / "size.yaml"
+    loaders = [
+        lambda: sized(sizes[0]),
+        lambda: sized(config.size),
+        lambda: sized(**dataclasses.asdict(config)),
+        lambda: sized(**vars(arguments)),
+        lambda: sized(len(file.read_text())),
+        lambda: sized(int(os.environ["LATENT_SIZE"])),
+    ]
+    for size in 1, 2:
+        sizes[0] = config.size = arguments.size = size
+        file.write_text("x" * size)
+        monkeypatch.setenv("LATENT_SIZE", str(size))
+        for number, load in enumerate(loaders):
+            assert [loads(tmp_path / str(number), load) for _ in range(2)] == [1, 0], number
+
+
+def test_what_cannot_be_compared_is_never_reused(tmp_path, caplog):
+    def importing():
+        from tests.runtime import stores
+
+        return sized(stores.EOS)
+
+    for load in partial(sized, 1, lock=threading.Lock()), importing:
+        assert [loads(tmp_path, load), loads(tmp_path, load)] == [1, 1]
+    assert "never reused" in caplog.text and "lock" in caplog.text and "imports" in caplog.text
+
+
+def test_a_path_stands_for_its_name_and_a_folder_for_all_its_files(tmp_path):
+    (frames := tmp_path / "clip" / "frames").mkdir(parents=True)
+    for name, text, sample, expected in [
+        ("cat", "a", frames / "cat", 1),
+        ("dog", "a", frames / "dog", 1),
+        ("dog", "a", str(frames.parent), 1),
+        ("dog", "a", str(frames.parent), 0),
+        ("dog", "b", str(frames.parent), 1),
+    ]:
+        (frames / name).write_text(text)
+        assert loads(tmp_path / "out", partial(sized, 1), [sample]) == expected
 
 
 def test_samples_are_compared_by_the_content_of_their_files_and_images(tmp_path):
@@ -161,6 +223,8 @@ def test_samples_are_compared_by_the_content_of_their_files_and_images(tmp_path)
     [
         ([], ENCODERS, "no samples"),
         (SAMPLES, [Model], "by name"),
+        (SAMPLES, {"x": lambda sample, generator: 0}, "takes arguments, as an encoder does"),
+        (SAMPLES, {"x": torch.nn.Identity()}, "takes arguments, as an encoder does"),
         (SAMPLES, {"x": lambda: None}, "gave a NoneType"),
         (SAMPLES, {"x": lambda: lambda sample, generator: generator}, "returned a Generator"),
     ],

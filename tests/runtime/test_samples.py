@@ -128,3 +128,14 @@ def test_an_imported_dataset_has_no_samples_to_open(tmp_path):
     import_dataset("torch-shards", str(tmp_path / "0.pt"), Store(tmp_path / "store"), "old")
     with pytest.raises(DataAssetsError, match="was imported"):
         open_samples(tmp_path / "store", "old")
+
+
+def test_whole_and_fractional_numbers_of_two_sources_share_a_batch(store):
+    def weigh(sample):
+        return {"weight": 0.5 if sample["meta"]["number"] % 2 else 1}
+
+    samples = open_samples(store, "d", transform=weigh)
+    batches, _ = train(mix({"a": samples, "b": samples}, per="sample"), 12, batch_size=2)
+    numbers = [samples.trace(index).meta["number"] for index in flat(batches)]
+    assert flat(batches, "weight") == [0.5 if number % 2 else 1 for number in numbers]
+    assert {0.5, 1} in map(set, column(batches, "weight"))

@@ -96,6 +96,8 @@ def test_select_streams_those_documents_and_take_keeps_the_first_sequences(store
     expected = [token for key in ("d11", "d0", "d4") for token in [*by_key[key], EOS]]
     assert [t for t in tokens(evaluate(chosen, batch_size=1), "labels") if t > 0] == expected[1:]
     assert tokens(evaluate(dataset.take(3), batch_size=1), "labels") == STREAM[1:7]
+    whole = open_tokens(store, "data", seq_len=len(STREAM) - 3).take(10**6)
+    assert [t for t in tokens(evaluate(whole, batch_size=1), "labels") if t >= 0] == STREAM[1:]
     for missing in "d1", "d2":
         with pytest.raises(DataAssetsError, match=f'"{missing}" is missing'):
             chosen.select([missing])

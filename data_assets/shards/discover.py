@@ -15,6 +15,8 @@ from data_assets.storage import Entry, is_remote, stat_all, storage_for
 # Hidden files are rsync's partial copies, macOS's resource forks and the caches of tools.
 _HIDDEN = re.compile(r"(^|/)\.")
 _IN_A_STORE = re.compile(r"/files/[0-9a-f]{2}/[0-9a-f]{32}\.parquet$")
+_PACKED_OTHERWISE = re.compile(r"\.(tar|jsonl?)\.(bz2|xz|lz4|zstd?)$|\.(tbz2|txz)$", re.IGNORECASE)
+_FOLDER_METADATA = "metadata.jsonl", "metadata.parquet"
 
 
 def discover(patterns: Sequence[str], root: str, limits: Limits = DEFAULT_LIMITS) -> list[Shard]:
@@ -54,6 +56,7 @@ def _match(text: str, root: str, named: dict[str, Entry]) -> list[Entry]:
     url = _locate(text, root)
     storage = storage_for(url)
     if url in named:
+        _require_readable([] if suffix_of(url) else [url])
         return [named[url]]
     if is_remote(url) and suffix_of(url) and not glob.has_magic(text):
         return []  # A mistyped range must not cost a request for each of its names.
@@ -66,20 +69,28 @@ def _match(text: str, root: str, named: dict[str, Entry]) -> list[Entry]:
 
 
 def _shards_among(entries: Iterable[Entry]) -> list[Entry]:
-    suffixes = {
-        entry: suffix
-        for entry in entries
-        if (suffix := suffix_of(entry.url))
-        and not entry.url.lower().endswith(sidecar.SUFFIX)
-        and not _IN_A_STORE.search(entry.url)
-    }
-    # img2dataset and video2dataset repeat the metadata of X.tar in X.parquet.
+    suffixes = {entry: suffix_of(entry.url) for entry in entries}
+    others = (entry.url for entry, suffix in suffixes.items() if not suffix)
+    _require_readable(sorted(filter(_PACKED_OTHERWISE.search, others)))
     tars = {_stem(entry.url) for entry, suffix in suffixes.items() if suffix in tar_shards.SUFFIXES}
     return [
         entry
         for entry, suffix in suffixes.items()
-        if suffix != ".parquet" or _stem(entry.url) not in tars
+        if suffix
+        and not entry.url.lower().endswith(sidecar.SUFFIX)
+        and not _IN_A_STORE.search(entry.url)
+        # img2dataset and video2dataset repeat the metadata of X.tar in X.parquet.
+        and not (suffix == ".parquet" and _stem(entry.url) in tars)
+        and not (tars and os.path.basename(entry.url).lower() in _FOLDER_METADATA)
     ]
+
+
+def _require_readable(unknown: list[str]) -> None:
+    if unknown:
+        raise DataAssetsError(
+            f"The name of a shard ends in one of {', '.join(FORMATS)}. Convert or rename these, "
+            f'or leave them out of "shards":{listing(unknown)}'
+        )
 
 
 def _locate(text: str, root: str) -> str:

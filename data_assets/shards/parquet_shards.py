@@ -89,12 +89,27 @@ def _rows(
     for batch in table.iter_batches(_BATCH_ROWS, columns=list({*texts, *meta}), use_threads=False):
         found = [name for name in texts if name in batch.schema.names]
         columns = {name: _as_bytes(batch[name]).to_pylist() for name in found}
-        values = {name: batch[name].to_pylist() for name in meta}
+        values = {name: _values(batch[name]) for name in meta}
         for row in range(len(batch)):
             yield (
                 {name: column[row] for name, column in columns.items()},
                 {name: column[row] for name, column in values.items()},
             )
+
+
+def _values(column: pa.Array) -> list[Any]:
+    kind = column.type
+    if pa.types.is_struct(kind):
+        fields = dict(zip(kind.names, map(_values, column.flatten()), strict=True))
+        return [
+            {name: values[row] for name, values in fields.items()} if valid else None
+            for row, valid in enumerate(column.is_valid().to_pylist())
+        ]
+    if kind == pa.float32():  # Merely widened, 0.7 would fail the filter ">= 0.7".
+        column = column.cast(pa.string()).cast(pa.float64())
+    elif pa.types.is_timestamp(kind):  # Python has no nanoseconds.
+        column = column.cast(pa.timestamp("us", kind.tz), safe=False)
+    return column.to_pylist()
 
 
 def _as_bytes(column: pa.Array) -> pa.Array:

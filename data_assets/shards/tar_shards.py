@@ -13,9 +13,11 @@ from data_assets.shards.tar import TarFile, TarWalker
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
-# What operating systems and WebDataset's own writers leave beside the samples.
+# What operating systems, Jupyter and WebDataset's own writers leave beside the samples.
 NOT_DATA = re.compile(
-    r"(^|/)(\.[^/]*|thumbs\.db|desktop\.ini)$|(^|/)(__MACOSX/|__[^/]*__($|/))", re.IGNORECASE
+    r"(^|/)(\.[^/]*|thumbs\.db|desktop\.ini)$"
+    r"|(^|/)(__MACOSX/|\.ipynb_checkpoints/|__[^/]*__($|/))",
+    re.IGNORECASE,
 )
 
 

@@ -1,12 +1,15 @@
 """Storage on a local or mounted file system."""
 
 import glob
+import heapq
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
+from data_assets.errors import DataAssetsError
 from data_assets.storage.base import BLOCK, Entry
 
 
@@ -28,11 +31,31 @@ class LocalStorage:
         return filter(None, map(self.stat, urls))
 
     def walk(self, folder: str) -> Iterator[Entry]:
-        for parent, _, names in os.walk(folder, onerror=_raise_unless_absent, followlinks=True):
-            yield from filter(None, (self.stat(os.path.join(parent, name)) for name in names))
+        """Links are followed. A folder is listed once, by its own name if that is in sight."""
+        pending, seen = [(False, False, folder)], set()
+        while pending:
+            hidden, linked, parent = heapq.heappop(pending)
+            if (real := os.path.realpath(parent)) in seen:
+                continue
+            seen.add(real)
+            try:
+                children = list(os.scandir(parent))
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            for child in children:
+                unseen = hidden or child.name.startswith(".")
+                if child.is_dir():
+                    heapq.heappush(pending, (unseen, linked or child.is_symlink(), child.path))
+                elif entry := (self.stat if unseen else self._listed)(child.path):
+                    yield entry
 
     def glob(self, pattern: str) -> Iterator[Entry]:
-        return self.stat_all(glob.iglob(pattern, recursive=True))
+        real, found = cache(os.path.realpath), dict[tuple[str, str], str]()
+        for path in sorted(glob.iglob(pattern, recursive=True)):
+            folder, name = os.path.split(path)
+            if (real(folder), name) not in found or real(folder) == folder:
+                found[real(folder), name] = path
+        return filter(None, map(self._listed, found.values()))
 
     def open(self, url: str) -> BinaryIO:
         return open(url, "rb")
@@ -63,7 +86,11 @@ class LocalStorage:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-
-def _raise_unless_absent(error: OSError) -> None:
-    if not isinstance(error, FileNotFoundError | NotADirectoryError):
-        raise error
+    def _listed(self, path: str) -> Entry | None:
+        """Passing over a link to a disk that is not mounted would drop data in silence."""
+        if (entry := self.stat(path)) is None and os.path.islink(path) and not os.path.exists(path):
+            raise DataAssetsError(
+                f"{path} is a link to {os.readlink(path)}, which is not there. Restore that, or "
+                "remove the link."
+            )
+        return entry

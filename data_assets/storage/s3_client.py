@@ -21,7 +21,7 @@ _creating = threading.Lock()
 
 
 def client() -> Any:
-    settings: tuple[Any, ...] = (attempts(), *(os.environ.get(name) or None for name in _VARIABLES))
+    settings: tuple[Any, ...] = (attempts(), *map(_setting, _VARIABLES))
     with _creating:
         if settings not in _clients:
             _clients[settings] = _create(*settings)
@@ -30,7 +30,9 @@ def client() -> Any:
 
 def attempts() -> int:
     """boto3's own 3 are too few for a build of hours that is throttled for seconds."""
-    return int(os.environ.get("AWS_MAX_ATTEMPTS", 8))
+    if not (given := _setting("AWS_MAX_ATTEMPTS") or "8").isdecimal() or not int(given):
+        raise DataAssetsError(f'AWS_MAX_ATTEMPTS is "{given}". Give a whole number, 1 or more.')
+    return int(given)
 
 
 @contextmanager
@@ -45,6 +47,11 @@ def translated(url: str) -> Iterator[None]:
     except exceptions.ParamValidationError:
         raise DataAssetsError(f"{url} does not name a bucket. Write s3://BUCKET/PATH.") from None
     except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+        if isinstance(error.kwargs.get("error"), ValueError):  # It quotes the header, keys and all.
+            raise DataAssetsError(
+                f"{url}: the credentials or the region hold a line break or another character "
+                "that cannot be sent. Set them again."
+            ) from None
         raise ConnectionError(
             f"{url} cannot be reached. {_scrubbed(error)}. Check the network and S3_ENDPOINT_URL."
         ) from None
@@ -82,11 +89,16 @@ def _refusal(url: str, response: dict[str, Any]) -> Exception:
     if status == 409:
         return Conflict(f"{url} is being written by another process ({code}). Try again.")
     if status in (429, 503):
-        return OSError(
+        return ConnectionError(
             f"{url}: {_endpoint()} is throttling requests ({code}), also after retries. Try "
             "later, or raise AWS_MAX_ATTEMPTS."
         )
-    return OSError(f"{url}: {_endpoint()} answered with status {status} ({code}).")
+    return ConnectionError(f"{url}: {_endpoint()} answered with status {status} ({code}).")
+
+
+def _setting(name: str) -> str | None:
+    """A file of variables that was saved on Windows leaves a CR after each."""
+    return os.environ.get(name, "").strip() or None
 
 
 def _create(tries: int, endpoint: str | None, key: str | None, secret: str | None) -> Any:

@@ -17,6 +17,7 @@ FOUND = [4, 5.0, "6", None, float("nan")]
         ("score == null", FOUND[:4], [None]),
         ("score != None", FOUND, [4, 5.0, "6"]),
         ("score in [4, 6, null]", FOUND[:4], [4, "6", None]),
+        ("mark != none", ["none", "logo", None], ["logo"]),
         ("lang == no", ["no", "en"], ["no"]),
         ("lang not in [en, 'pt, BR', \"\\u00e9\"]", ["en", "pt, BR", "é", "de", None], ["de"]),
         ("is safe == True", [True, False, 1, 0], [True, 1]),

@@ -85,12 +85,13 @@ def test_equal_files_give_equal_bytes(workspace):
         assert [(member.name, member.mtime) for member in tar] == [("a.json", 0), ("a.png", 0)]
 
 
-def test_the_shards_of_another_folder_are_not_replaced(workspace):
+@pytest.mark.parametrize("name", ["a.png", "b.png"])
+def test_the_shards_of_another_folder_are_not_replaced(workspace, name):
     packed(workspace, {"a.png": "a"})
     (workspace.root / "loose/a.png").unlink()
     with pytest.raises(DataAssetsError, match="shards of other files"):
-        packed(workspace, {"b.png": "b"})
-    assert list(samples(workspace)) == ["a"]
+        packed(workspace, {name: "b"})
+    assert samples(workspace) == {"a": {"png": b"a"}}
 
 
 @pytest.mark.parametrize("size", [600, 1024])

@@ -175,6 +175,14 @@ def test_a_rank_that_dies_is_named_and_ends_the_other_node(workspace, cluster):
         encode(workspace)
 
 
+def test_a_run_inside_a_job_passes_on_none_of_that_jobs_requests(workspace, cluster, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "999")
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "100")
+    prepare(workspace, shards=1, nodes=1, options=["--mem=1"])
+    encode(workspace)
+    assert encoded(workspace) == [0]
+
+
 def test_a_job_that_waits_says_why(workspace, cluster, caplog, monkeypatch):
     monkeypatch.setenv("SQUEUE_PARTITION", "urgent")
     caplog.set_level(logging.INFO)

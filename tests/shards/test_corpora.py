@@ -159,3 +159,13 @@ def test_a_corpus_that_changes_after_indexing_is_not_read(workspace, suffix):
     workspace.write(f"data/c{suffix}", corpus_bytes(suffix, [{"other": "x"}] * 9))
     with pytest.raises(DataAssetsError, match="changed after it was indexed"):
         found.contents()
+
+
+def test_parquet_metadata_reads_as_it_was_written(workspace):
+    times = pa.array([1_700_000_000_123_456_789, None], pa.timestamp("ns"))
+    scores = pa.array([0.7, None], pa.float32())
+    both = pa.StructArray.from_arrays([times, scores], ["t", "s"], mask=pa.array([False, True]))
+    table = pa.table({"text": ["a", "b"], "score": scores, "both": both})
+    found = indexed(workspace, ".parquet", table, meta=("score", "both"))
+    assert found.field("score") == {"1": 0.7, "2": None}
+    assert found.field("both") == {"1": {"t": "2023-11-14 22:13:20.123456", "s": 0.7}, "2": None}

@@ -91,3 +91,37 @@ def test_a_store_below_the_folder_is_no_corpus(workspace):
     workspace.configure(shards=".", latents={"colour": COLOUR})
     workspace.build()
     assert names(workspace, ".") == ["data/a.tar"]
+
+
+def test_a_folders_table_of_metadata_is_no_corpus_beside_tars(workspace):
+    workspace.write("data/metadata.jsonl", b"x")
+    assert names(workspace, "data") == ["data/metadata.jsonl"]
+    workspace.write("data/a.tar", b"x")
+    assert names(workspace, "data") == ["data/a.tar"]
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"), [("b.tar.xz", "data"), ("b.jsonl.bz2", "data/*"), ("b.csv", "data/b.csv")]
+)
+def test_a_shard_in_another_format_is_named_and_not_dropped(workspace, name, pattern):
+    workspace.write("data/a.tar", b"x")
+    workspace.write(f"data/{name}", b"x")
+    with pytest.raises(DataAssetsError, match=f"(?s)Convert or rename.*{name}"):
+        names(workspace, pattern)
+
+
+def test_links_to_folders_give_each_shard_once(workspace):
+    for name in ("data/v1/a.tar", "data/.cache/b.tar", "far/c.tar"):
+        workspace.write(name, b"x")
+    links = {"latest": "v1", "v1/up": "..", "shown": ".cache", "more": "../far", ".#x": "gone"}
+    for link, target in links.items():
+        (workspace.root / "data" / link).symlink_to(target)
+    assert names(workspace, "data") == ["data/more/c.tar", "data/shown/b.tar", "data/v1/a.tar"]
+    assert names(workspace, "data/*/*.tar") == names(workspace, "data")
+
+
+@pytest.mark.parametrize("pattern", ["data", "data/*.tar"])
+def test_a_link_to_nothing_is_named_and_not_dropped(workspace, pattern):
+    workspace.write("data/a.tar", b"x").with_name("b.tar").symlink_to("../unmounted/b.tar")
+    with pytest.raises(DataAssetsError, match=r"b\.tar is a link to \.\./unmounted"):
+        names(workspace, pattern)

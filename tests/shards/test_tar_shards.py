@@ -160,3 +160,8 @@ def test_a_shard_that_changes_after_indexing_is_not_read(workspace):
     workspace.shard("a.tar", {"0.txt": "new"})
     with pytest.raises(DataAssetsError, match="changed after it was indexed"):
         found.contents()
+
+
+def test_jupyters_old_copies_are_not_samples(workspace):
+    members = {"p/0.txt": "new", "p/.ipynb_checkpoints/0-checkpoint.txt": "old"}
+    assert Indexed(workspace.shard("a.tar", members)).contents() == {"p/0": {"txt": b"new"}}

@@ -1,3 +1,4 @@
+import gzip
 import math
 import multiprocessing
 import random
@@ -11,6 +12,7 @@ import pytest
 
 from data_assets.errors import DataAssetsError
 from data_assets.shards.discover import discover
+from data_assets.shards.index import index_shard
 from data_assets.storage import storage_for
 from data_assets.store import Store
 from data_assets.store.snapshots import history, publish
@@ -94,6 +96,16 @@ def test_throttling_is_retried_and_then_named(bucket, monkeypatch):
         read(url)
 
 
+def test_a_server_that_fails_is_not_blamed_on_the_shard(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    url = bucket.put("a.jsonl.gz", gzip.compress(DATA))
+    (shard,) = discover([url], "/project")
+    bucket.proxy.inject(cut(), "GET")
+    bucket.proxy.inject(refuse(503, "SlowDown"), "GET", times=2)
+    with pytest.raises(OSError, match="throttling"):
+        index_shard(Store(tmp_path), shard)
+
+
 def test_over_a_thousand_shards_are_found_by_the_page(bucket):
     shards = [f"data/{n:04}.tar" for n in range(1010)]
     bucket.put_all(dict.fromkeys([*shards, "data/0000.meta.jsonl", "data/1009.meta.jsonl"], b"x"))
@@ -161,6 +173,13 @@ def test_a_deleted_object_is_gone_and_may_be_deleted_again(bucket):
     assert bucket.keys() == []
 
 
+def test_settings_from_a_file_with_crlf_serve(bucket, monkeypatch):
+    monkeypatch.setenv("S3_ACCESS_KEY_ID", bucket.minio.key + "\r")
+    monkeypatch.setenv("S3_SECRET_ACCESS_KEY", bucket.minio.secret + "\r")
+    monkeypatch.setenv("S3_ENDPOINT_URL", bucket.proxy.endpoint + "\r")
+    assert read(bucket.put("a")) == b"x"
+
+
 def test_boto3s_own_settings_serve_too(bucket, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", bucket.minio.key)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", bucket.minio.secret)
@@ -175,6 +194,8 @@ def test_boto3s_own_settings_serve_too(bucket, monkeypatch):
     [
         ({"S3_SECRET_ACCESS_KEY": "hunter2"}, r"refused the credentials \(SignatureDoesNotMatch"),
         ({"S3_ACCESS_KEY_ID": "hunter2"}, r"refused the credentials \(InvalidAccessKeyId"),
+        ({"S3_ACCESS_KEY_ID": "hunter2\nx"}, "hold a line break"),
+        ({"AWS_MAX_ATTEMPTS": "many"}, 'AWS_MAX_ATTEMPTS is "many"'),
         ({"S3_ACCESS_KEY_ID": ""}, "Set both"),
         ({"S3_ACCESS_KEY_ID": "", "S3_SECRET_ACCESS_KEY": ""}, "needs credentials"),
         ({"S3_ENDPOINT_URL": "http://me:hunter2@127.0.0.1:PORT"}, "cannot be reached"),

@@ -16,7 +16,7 @@ Value = str | float | bool | None
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"([\w.:/ -]+?)\s*(==|!=|<=|>=|<|>|(?<= )not in\b|(?<= )in\b)\s*(.+)")
 _VALUE = re.compile(r"""\s*("(?:[^"\\]|\\.)*"|'[^']*'|[\w.+:/-]+)\s*(?:,|$)""")
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_WORDS = {"true": True, "false": False, "null": None}
 _ADVICE = (
     'Write FIELD OPERATOR VALUE, such as score >= 5, lang == en or lang in [en, "pt BR"], with '
     "==, !=, <, <=, >, >=, in or not in. For several conditions, give a list."
@@ -72,6 +72,8 @@ def parse_condition(text: str) -> Condition:
 def _value(text: str) -> Value:
     if text[0] in "\"'":
         return json.loads(text) if text[0] == '"' else text[1:-1]
+    if text == "None":  # As Python has it. But "none" is a usual label.
+        return None
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     return text if (number := _number(text)) is None else number

@@ -16,6 +16,8 @@ from data_assets.errors import DataAssetsError
 _MOST_VALUES = 1_000_000  # A few lines of nested aliases can stand for billions.
 # Web pages put them where code has spaces. YAML would take one for part of a key.
 _NO_BREAK_SPACE = re.compile(rb" *(- *|[\w-]+: *)?\xc2\xa0")
+_NUMBER = re.compile(r"[-+]?((0|[1-9][0-9_]*)(\.[0-9_]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]?\.inf")
+_TAG = "tag:yaml.org,2002:"
 
 
 def load_config(path: Path) -> Config:
@@ -62,8 +64,13 @@ def _check_tree(tree: yaml.Node | None, path: Path) -> None:
             return
         node = pending.pop()
         if isinstance(node, yaml.ScalarNode):
-            if node.tag.endswith(":timestamp"):  # A folder named for a day is text.
-                node.tag = yaml.SafeLoader.DEFAULT_SCALAR_TAG
+            if not node.style and node.tag.removeprefix(_TAG) in (
+                "str",
+                "int",
+                "float",
+                "timestamp",
+            ):
+                node.tag = _TAG + _plain_type(node.value)
             if not node.style and node.value.startswith(("\u201c", "\u2018", "\u201e")):
                 line = node.start_mark.line + 1
                 raise DataAssetsError(f'{path}, line {line}: replace the curly quotes with ".')
@@ -79,8 +86,17 @@ def _check_tree(tree: yaml.Node | None, path: Path) -> None:
                         "Remove or rename one."
                     )
                 lines[name] = line
+                if isinstance(key, yaml.ScalarNode) and key.tag != _TAG + "merge":
+                    key.tag = _TAG + "str"
                 pending.append(value)
     raise DataAssetsError(f"{path} expands to over {_MOST_VALUES:,} values. Use fewer aliases.")
+
+
+def _plain_type(text: str) -> str:
+    """PyYAML would read 010 as 8, 16:9 as 969, a folder named for a day as a date, 1e-5 as text."""
+    if not _NUMBER.fullmatch(text):
+        return "str"
+    return "float" if re.search("[.eE]", text) else "int"
 
 
 def _describe(error: ErrorDetails, tree: yaml.Node | None) -> tuple[int, str, str]:
@@ -97,6 +113,8 @@ def _describe(error: ErrorDetails, tree: yaml.Node | None) -> tuple[int, str, st
         mapping = error["type"] in ("model_type", "dict_type")
         message = "should hold keys and values" if mapping else error["msg"].removeprefix("Input ")
         message = f"{message}, not {error['input']!r:.60}."
+        if error["type"] == "string_type" and isinstance(error["input"], int | float):
+            message += " Put it in quotes."
     return line, ".".join(map(str, steps)) or "the file", message
 
 

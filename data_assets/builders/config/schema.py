@@ -76,7 +76,7 @@ def _bucket(given: Any) -> Any:
 
 
 Input = Annotated[str, AfterValidator(_input)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Share = Annotated[float, Field(ge=0, le=1, strict=True)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Size = Annotated[tuple[Count, Count], BeforeValidator(_size)]
 Bucket = Annotated[tuple[Count, ...], BeforeValidator(_bucket)]
@@ -201,6 +201,13 @@ class TokensConfig(Section):
             raise ValueError(f'"{name}" is not text. For a field of that name, write meta.{name}.')
         return name
 
+    @field_validator("eos", mode="before")
+    @classmethod
+    def _is_no_id(cls, token: Any) -> Any:
+        if str(token).isdecimal():  # Most vocabularies have a token that is spelled "2".
+            raise ValueError('takes the token as it is spelled, such as "</s>", and not its id.')
+        return token
+
 
 class SplitsConfig(Section):
     val: Share = 0.0
@@ -241,6 +248,11 @@ class DatasetConfig(Section):
         if taken := sorted(_RESERVED & latents.keys()):
             raise BadKey(taken[0], "this name has another use in batches. Choose another.")
         return latents
+
+    @field_validator("meta")
+    @classmethod
+    def _fields(cls, names: list[str]) -> list[str]:
+        return [*dict.fromkeys(name.removeprefix(META) for name in names)]
 
     @field_validator("filter")
     @classmethod

@@ -10,7 +10,7 @@ from data_assets.errors import choices
 Count = Annotated[int, Field(gt=0, strict=True)]
 Strings = Annotated[
     list[Annotated[str, Field(min_length=1)]],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value),
 ]
 """One string, or a list of them."""
 
@@ -24,7 +24,7 @@ class BadKey(ValueError):
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, serialize_by_alias=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(frozen=True, serialize_by_alias=True)
 
     @model_validator(mode="before")
     @classmethod

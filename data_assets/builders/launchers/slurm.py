@@ -36,6 +36,7 @@ _ENDINGS = {
     "FORGOTTEN": "is no longer known to Slurm",
 }
 _CANCEL_SECONDS = 90  # Slurm's default KillWait, with time to spare.
+_CLUSTER = "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"
 
 
 class SlurmLauncher:
@@ -160,8 +161,12 @@ def _slurm(*command: object) -> subprocess.CompletedProcess[str]:
 
 
 def _environment() -> dict[str, str]:
-    """Without the filters that a user has set for interactive use, which would hide the job."""
-    return {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    """Without the filters that a user has set for interactive use, which would hide the job.
+
+    And without what describes a job that this run is itself in, which srun would ask for again.
+    """
+    unwanted = "SQUEUE_", "SCANCEL_", *["SLURM_"] * ("SLURM_JOB_ID" in os.environ)
+    return {k: v for k, v in os.environ.items() if k in _CLUSTER or not k.startswith(unwanted)}
 
 
 def _last_lines(text: str) -> str:

@@ -22,6 +22,7 @@ from data_assets.errors import Rejected
 from data_assets.shards.limits import Limits
 
 _RATES = range(1000, 1_000_001)  # A damaged header's 1 Hz would be resampled into gigabytes.
+_GAP = 0.05  # Seconds. Timestamps are rounded, and jitter by less.
 
 
 def decode_audio(
@@ -42,6 +43,8 @@ def decode_audio(
         channels = config.channels or first.layout.nb_channels
         picture = picture_stream(container)
         late = (first.time or 0) - time_zero(picture) if picture else 0
+        if picture:
+            frames = _with_gaps_filled(first, frames)
         count = None if clip.seconds is None else max(1, round(clip.seconds * rate))
         # Decoding from the start is exact to the sample, as seeking is not, and takes little time.
         at, pieces = round((late - clip.start) * rate), []
@@ -72,6 +75,18 @@ def _decode(container: Any, stream: Any) -> Iterator[Any]:
                 raise
 
 
+def _with_gaps_filled(first: Any, rest: Iterator[Any]) -> Iterator[Any]:
+    """Where a recording lost some sound, what follows must still keep time with the pictures."""
+    rate, taken = first.sample_rate, first.samples
+    for frame in rest:
+        due = round(((frame.time or 0) - (first.time or 0)) * rate)
+        if due - taken > _GAP * rate:
+            yield from (_silence(first, min(rate, due - at)) for at in range(taken, due, rate))
+            taken = due
+        yield frame
+        taken += frame.samples
+
+
 def _resampled(first: Any, rest: Iterator[Any], rate: int, channels: int) -> Iterator[np.ndarray]:
     """Pieces of `[T, C]`. FFmpeg's own mix would make mono louder, and stereo from it softer."""
     surround = channels == 2 < first.layout.nb_channels
@@ -94,11 +109,11 @@ def _resampled(first: Any, rest: Iterator[Any], rate: int, channels: int) -> Ite
         taken += frame.samples
         yield from pieces(frame)
     # Silence pushes the end out. A flush would lose a sound that is shorter than the filter.
-    yield from pieces(_silence_like(first))
+    yield from pieces(_silence(first, first.sample_rate // 10))
 
 
-def _silence_like(frame: Any) -> Any:
-    silence = av.AudioFrame(frame.format, frame.layout, frame.sample_rate // 10)
+def _silence(frame: Any, samples: int) -> Any:
+    silence = av.AudioFrame(frame.format, frame.layout, samples)
     silence.sample_rate = frame.sample_rate
     zero = b"\x80" if frame.format.name.startswith("u8") else b"\0"
     for plane in silence.planes:

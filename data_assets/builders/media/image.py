@@ -1,6 +1,7 @@
 """Images and the views of a scene: upright, RGB, and fitted to a size or to a bucket."""
 
 import io
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -95,4 +96,7 @@ def rgb(image: Image.Image) -> Image.Image:
 def _turn(image: Image.Image) -> Turn:
     if image.format == "TIFF":  # Pillow turns these itself.
         return Turn()
-    return _EXIF_TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1), Turn())
+    try:
+        return _EXIF_TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1), Turn())
+    except (SyntaxError, struct.error):  # Viewers show a picture whose tags are damaged, too.
+        return Turn()

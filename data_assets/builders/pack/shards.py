@@ -84,7 +84,13 @@ def _assign(
         for key in keys:
             del homeless[key]
         shards.append((path, keys, before))
-    if shards and len(homeless) == len(samples):
+    # Names prove nothing: the folders of two splits may both hold 0.jpg.
+    packed = (
+        before[key].items() & _digests(samples[key]).items()
+        for _, keys, before in shards
+        for key in keys
+    )
+    if shards and not any(packed):
         raise DataAssetsError(
             f"{folder} holds the shards of other files, which packing would remove. "
             "Choose another folder, or empty this one."

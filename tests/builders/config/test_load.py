@@ -48,8 +48,17 @@ def test_short_forms_and_defaults_are_filled_in_and_survive_the_trip_to_a_rank(l
     assert Config.model_validate_json(config.model_dump_json()) == config
 
 
-def test_a_name_that_looks_like_a_day_stays_text(load):
-    assert load(CONFIG.replace("./store", "2024-13-45")).store == "2024-13-45"
+@pytest.mark.parametrize("name", ["2024-13-45", "0010", "16:9", "0b_"])
+def test_a_name_that_looks_like_a_day_or_an_odd_number_stays_text(load, name):
+    assert load(CONFIG.replace("./store", name)).store == name
+
+
+def test_names_fields_and_options_mean_what_they_say(load):
+    latent = "{encoder: 'a:b', input: image, options: {eps: 1e-5, n: 1_000, on: -.5, s: '1e3'}}"
+    text = f"datasets: {{2024_01: {{shards: x, meta: [meta.a, b, a], latents: {{007: {latent}}}}}}}"
+    dataset = load(text).datasets["2024_01"]
+    assert dataset.meta == ["a", "b"]
+    assert dataset.latents["007"].options == {"eps": 1e-5, "n": 1000, "on": -0.5, "s": "1e3"}
 
 
 @pytest.mark.parametrize(
@@ -95,6 +104,10 @@ def test_a_config_is_the_same_however_it_was_saved(load, saved):
         ("{seconds: 2}", "{seconds: 99999}", 'line 8: .*raise "seconds"'),
         ("{pixels:", "{pixel:", 'line 9: .*limits.pixel: .*Did you mean "pixels"'),
         ("500_000_000", "5e8", "line 9: .*limits.pixels: should be a whole number"),
+        ("size: 256", "revision: 1.10", "line 14: .*revision: .*Put it in quotes"),
+        ("data/café-{000..099}.tar", "2024_01", "line 6: .*shards: .*Put it in quotes"),
+        ("clip: {seconds: 2}", "tokens: {tokenizer: t, eos: 2}", "line 8: .*eos: .*not its id"),
+        ("1e-2", "true", "line 17: .*splits.val: should be a valid number"),
         ("1e-2", "10", "line 17: .*splits.val: should be less than or equal to 1"),
         ("1e-2", "0.1, by: label", "line 17: .*splits.by: must be content, key or meta.FIELD"),
         ("1e-2", "0.1, from: meta.split", "line 17: .*splits.from: takes the splits as they are"),

@@ -2,6 +2,7 @@ import io
 import random
 import wave
 
+import av
 import numpy as np
 import pytest
 
@@ -86,6 +87,19 @@ def test_a_sound_track_keeps_time_with_the_pictures(extension):
     samples, _ = decoded("audio", data, clip={"start": 0.25, "seconds": 1}, **MONO)
     assert not samples[0, :2000].any()
     assert error_of(samples[0, 5600:], sweep(0.65, 16000, start=0.6)) < 0.05
+
+
+def test_sound_after_a_gap_keeps_time_with_the_pictures():
+    whole = io.BytesIO(video_bytes(numbered(30), sound=sweep(3, 16000)))
+    with av.open(whole) as source, av.open(file := io.BytesIO(), "w", "matroska") as copy:
+        streams = [copy.add_stream_from_template(stream) for stream in source.streams]
+        for packet in filter(lambda packet: packet.size, source.demux()):
+            if packet.stream.type == "video" or not 0.5 < packet.pts * packet.time_base < 1.8:
+                packet.stream = streams[packet.stream.index]
+                copy.mux(packet)
+    (samples,), _ = decoded("audio", file.getvalue(), clip={"start": 1, "seconds": 1.5}, **MONO)
+    assert not samples[:12000].any()
+    assert error_of(samples[16000:], sweep(0.5, 16000, start=2)) < 0.05
 
 
 def test_a_clip_past_the_end_is_rejected():

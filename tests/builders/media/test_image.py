@@ -146,3 +146,9 @@ def test_a_scene_with_a_bad_view_says_which():
         decoded("views", png(1), b"rubbish", size=8)
     with pytest.raises(Rejected, match=r'differ in size.*set "size"'):
         decoded("views", png(1), png(2, (9, 9)))
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_damaged_tags_do_not_cost_the_picture(format):
+    data = image_bytes(Image.new("RGB", (6, 4)), format, exif=b"Exif\0\0not tags", dpi=(72, 72))
+    assert decoded("image", data)[0].shape == (3, 4, 6)

@@ -1,0 +1,31 @@
+"""One round of one contender: a cold pass, then a warm one. Runs in either environment."""
+
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+
+
+def evict(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def main(order: Path) -> None:
+    job = json.loads(order.read_text())
+    trial = getattr(importlib.import_module(job["module"]), job["start"])(**job["arguments"])
+    result = {}
+    if job["files"]:
+        evict(Path(job["files"]))
+        result["cold"] = trial.measure()
+    result["warm"] = trial.measure()
+    if job["check"]:
+        result["delivered"] = trial.delivered()
+    order.write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

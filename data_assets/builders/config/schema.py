@@ -29,7 +29,7 @@ TOKENS = "tokenized_chunks"
 """The name of the tokens asset, where assets are listed by name."""
 
 # Batches use these keys beside the assets' names.
-_RESERVED = {
+RESERVED = {
     "id",
     "meta",
     "valid",
@@ -244,8 +244,8 @@ class DatasetConfig(Section):
     @field_validator("latents")
     @classmethod
     def _usable_names(cls, latents: dict[str, LatentConfig]) -> dict[str, LatentConfig]:
-        _check_names(latents)
-        if taken := sorted(_RESERVED & latents.keys()):
+        check_names(latents)
+        if taken := sorted(RESERVED & latents.keys()):
             raise BadKey(taken[0], "this name has another use in batches. Choose another.")
         return latents
 
@@ -305,11 +305,11 @@ class Config(Section):
     @field_validator("datasets")
     @classmethod
     def _usable_names(cls, datasets: dict[str, DatasetConfig]) -> dict[str, DatasetConfig]:
-        _check_names(datasets)
+        check_names(datasets)
         return datasets
 
 
-def _check_names(names: Iterable[str]) -> None:
+def check_names(names: Iterable[str]) -> None:
     """Names become folders and Dagster ops, which tell neither "-" from "_" nor case apart."""
     seen: dict[str, str] = {}
     for name in names:

@@ -21,7 +21,7 @@ from data_assets.builders.config.schema import (
     LatentConfig,
     SplitsConfig,
     TokensConfig,
-    _check_names,
+    check_names,
 )
 from data_assets.builders.config.section import BadKey
 from data_assets.builders.exchange import load_format
@@ -80,7 +80,7 @@ def import_dataset(
 
 def _require_free(store: Store, dataset: str) -> None:
     try:
-        _check_names([dataset])
+        check_names([dataset])
     except BadKey as error:
         raise DataAssetsError(f'"{dataset}" cannot be a dataset: {error}') from None
     latest = snapshots.latest(store, dataset)

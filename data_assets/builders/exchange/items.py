@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from data_assets.builders.config.schema import _RESERVED
+from data_assets.builders.config.schema import RESERVED
 from data_assets.builders.latents.encoder import dtype_name
 from data_assets.errors import DataAssetsError
 from data_assets.store.tensors import BARE, DTYPES, INPUT
@@ -87,7 +87,7 @@ def _add_meta(item: Item, name: str, value: Any, where: object) -> None:
 
 
 def _add_tensor(item: Item, asset: str, name: str, tensor: torch.Tensor, where: object) -> None:
-    if asset in _RESERVED or name in item.latents.get(asset, {}):
+    if asset in RESERVED or name in item.latents.get(asset, {}):
         raise _unusable_name(asset, where)
     if dtype_name(tensor) not in DTYPES or tensor.layout != torch.strided or tensor.is_nested:
         raise DataAssetsError(

@@ -12,7 +12,7 @@ from data_assets.errors import DataAssetsError, require
 from data_assets.store import Store
 
 # The other keys say how to run an encoder or where its weights lie, not what it computes.
-_NOT_RESULTS = {"model", "subfolder", "revision", "required", "batch_size"}
+_NOT_RESULTS = {"model", "subfolder", "revision", "required", "batch_size", "compile"}
 # An option that names such a file is read by the encoder. Any other path may be one that it writes.
 _CHECKPOINTS = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".onnx", ".npy", ".npz")
 

@@ -94,6 +94,7 @@ def test_an_encoder_saved_again_with_crlf_is_the_same_encoder(built):
         ({"precision": "bfloat16"}, True),
         ({"options": {"scale": 2}}, True),
         ({"batch_size": 2}, False),
+        ({"compile": True}, False),
         ({"required": False}, False),
     ],
 )

@@ -101,6 +101,7 @@ class LatentConfig(Section):
     dtype: FloatType | None = None
     precision: FloatType = "float32"
     batch_size: Count = 32
+    compile: bool = False
 
     @field_validator("encoder")
     @classmethod

@@ -1,9 +1,7 @@
 """Encodes one shard into one part."""
 
 import logging
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -11,9 +9,11 @@ import torch
 
 from data_assets.builders.build import Build, Indexed
 from data_assets.builders.config import DatasetConfig
+from data_assets.builders.latents.background import background
 from data_assets.builders.latents.batching import Item, Job, ahead, batches
-from data_assets.builders.latents.encoder import Encoder, Tensors, dtype_name
-from data_assets.builders.latents.part import PartWriter
+from data_assets.builders.latents.encoder import Encoder, dtype_name
+from data_assets.builders.latents.part import PartWriter, part_writer
+from data_assets.builders.latents.transfer import Tensors
 from data_assets.builders.media import decode
 from data_assets.builders.media.reasons import Absent
 from data_assets.builders.selection import select
@@ -23,20 +23,26 @@ from data_assets.shards.formats import member_reader
 from data_assets.shards.index import iter_index
 from data_assets.shards.inputs import Source
 from data_assets.shards.limits import OverLimit
-from data_assets.store import Record, Store
+from data_assets.store import Store
 from data_assets.store.tensors import INPUT
 
 log = logging.getLogger(__name__)
 
+_UNWRITTEN_BATCHES = 2
+
 
 def encode_shard(
-    build: Build, asset: str, indexed: Indexed, encoder: Encoder, advance: Callable[[int], None]
-) -> Record:
-    """Calls `advance` with the number of samples after each batch."""
-    began = time.monotonic()
+    build: Build,
+    asset: str,
+    indexed: Indexed,
+    encoder: Encoder,
+    part: PartWriter,
+    advance: Callable[[int], None],
+) -> None:
+    """Fills the part. Calls `advance` with the number of samples after each batch."""
     # An encoder that draws random numbers then gives the same part on any rank.
     torch.manual_seed(int(indexed.inputs[asset]["digest"][:15], 16))
-    with part_writer(build.store, indexed.samples) as part, member_reader(indexed.shard) as read:
+    with member_reader(indexed.shard) as read, background(_UNWRITTEN_BATCHES) as write:
 
         def item_of(at: int, sources: list[Source], members: list[list[bytes]]) -> Item | None:
             try:
@@ -58,12 +64,11 @@ def encode_shard(
         items = ahead(jobs(), torch.get_num_threads(), 2 * encoder.batch_size)
         left = indexed.inputs[asset]["samples"]
         for batch in batches(items, encoder.batch_size):
-            for done, tensors in _encode(batch, encoder):
-                _keep_finite(done, tensors, part)
+            for piece, results in _encode(batch, encoder):
+                write(partial(_keep_finite, piece, results, part))
             advance(len(batch))
             left -= len(batch)
         advance(left)  # Those that could not be decoded.
-        return part.finish() | {"seconds": time.monotonic() - began}
 
 
 def encode_empty(store: Store, encoder: Encoder) -> dict[str, int]:
@@ -71,15 +76,9 @@ def encode_empty(store: Store, encoder: Encoder) -> dict[str, int]:
     if (empty := encoder.extra("empty")) is None:
         return {}
     with part_writer(store, 1) as part:
-        part.add([0], encoder([empty]))
+        part.add([0], encoder([empty])())
         record = part.finish()
     return {data["path"]: record["files"][data["path"]] for data in record["data"]}
-
-
-@contextmanager
-def part_writer(store: Store, positions: int) -> Iterator[PartWriter]:
-    with store.scratch_file() as scratch, scratch.open("w+b") as spool:
-        yield PartWriter(store, spool, positions)
 
 
 def _decode(
@@ -97,18 +96,22 @@ def _decode(
             raise type(reason)(f"its {name} {reason}") from None
         if not (config.size or config.buckets) and (prepare := encoder.extra("prepare")):
             value, facts = prepare(value), {"original_size": facts["original_size"]}
+        if isinstance(value, np.ndarray):  # Here, and not in the one thread that feeds the model.
+            value = np.asarray(value, order="C")
         item.values.append(value)
         item.facts.update(facts | item.facts)  # Of several inputs, the first is described.
     return item
 
 
-def _encode(batch: list[Item], encoder: Encoder) -> Iterator[tuple[list[Item], Tensors]]:
+def _encode(
+    batch: list[Item], encoder: Encoder
+) -> Iterator[tuple[list[Item], Callable[[], Tensors]]]:
     """Encodes the batch, in smaller pieces from now on if the device runs out of memory."""
     while batch:
         piece = batch[: encoder.batch_size]
         facts = ([item.facts[name] for item in piece] for name in encoder.extra("facts") or ())
         try:
-            tensors = encoder([*zip(*(item.values for item in piece), strict=True), *facts])
+            results = encoder([*zip(*(item.values for item in piece), strict=True), *facts])
         except torch.OutOfMemoryError as error:
             if len(piece) == 1:
                 raise DataAssetsError(
@@ -118,12 +121,12 @@ def _encode(batch: list[Item], encoder: Encoder) -> Iterator[tuple[list[Item], T
             encoder.batch_size = len(piece) // 2
             log.warning(f"out of memory; going on with batches of {encoder.batch_size}")
             continue
-        yield piece, tensors
+        yield piece, results
         batch = batch[len(piece) :]
 
 
-def _keep_finite(items: list[Item], tensors: Tensors, part: PartWriter) -> None:
-    keep = torch.ones(len(items), dtype=torch.bool)
+def _keep_finite(items: list[Item], results: Callable[[], Tensors], part: PartWriter) -> None:
+    tensors, keep = results(), torch.ones(len(items), dtype=torch.bool)
     for tensor in tensors.values():
         finite = tensor.isfinite().reshape(len(items), tensor[0].numel()).all(1)
         for item in (items[row] for row in (keep & ~finite).nonzero()):

@@ -4,7 +4,8 @@ import importlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,11 @@ import torch
 from data_assets.builders.config import LatentConfig
 from data_assets.builders.config.encoders import BUILT_IN
 from data_assets.builders.encoder_source import drop_bytecode
+from data_assets.builders.latents.transfer import Tensors, Transfer
 from data_assets.builders.recipes import Recipe
 from data_assets.errors import DataAssetsError
 from data_assets.shards.inputs import kind_of
 from data_assets.store.tensors import BARE, DTYPES
-
-Tensors = dict[str, torch.Tensor]
 
 
 class Encoder:
@@ -40,20 +40,34 @@ class Encoder:
             if getattr(config, key) not in (None, value):
                 raise DataAssetsError(f'"{config.model}" takes "{key}: {value}". Remove that key.')
         self.config = config.model_copy(update=settings)
+        self._transfer = Transfer(device)
+        if config.compile:
+            if (network := self.extra("network")) is None:
+                self.model = torch.compile(self.model)
+            else:
+                network.compile()
 
     def extra(self, name: str) -> Any:
         """An optional attribute of a built-in encoder, or None."""
         return getattr(self.model, name, None) if self.config.encoder in BUILT_IN else None
 
-    def __call__(self, inputs: Sequence[Sequence[Any]]) -> Tensors:
-        """Encodes one batch, given as a list of values for each input, into CPU tensors."""
+    def __call__(self, inputs: Sequence[Sequence[Any]]) -> Callable[[], Tensors]:
+        """Starts on one batch, given as a list of values for each input.
+
+        Returns the call that waits for the results, and gives them as CPU tensors.
+        """
         precision = getattr(torch, self.config.precision) if self._autocast else None
+        with self._blamed(), torch.inference_mode():
+            with torch.autocast(self.device.type, precision, enabled=self._autocast):
+                result = self.model(*map(self._collate, inputs))
+            fields = self._fields(result, len(inputs[0]))
+            wait = self._transfer.fetch({k: self._for_storage(v) for k, v in fields.items()})
+        return self._blamed()(wait)  # A GPU reports a fault only when it is waited for.
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
         try:
-            with torch.inference_mode():
-                with torch.autocast(self.device.type, precision, enabled=self._autocast):
-                    result = self.model(*map(self._collate, inputs))
-                fields = self._fields(result, len(inputs[0]))
-                return {name: self._for_storage(tensor) for name, tensor in fields.items()}
+            yield
         except (torch.OutOfMemoryError, DataAssetsError):
             raise
         except Exception as error:
@@ -64,10 +78,7 @@ class Encoder:
     def _collate(self, values: Sequence[Any]) -> torch.Tensor | list[Any]:
         if not isinstance(values[0], np.ndarray):
             return list(values)
-        batch = torch.from_numpy(np.ascontiguousarray(np.stack(values)))
-        if self.device.type == "cuda":
-            batch = batch.pin_memory()
-        return batch.to(self.device, non_blocking=True)
+        return self._transfer.send(torch.from_numpy(np.ascontiguousarray(np.stack(values))))
 
     def _fields(self, result: Any, rows: int) -> Tensors:
         fields = dict(result) if isinstance(result, Mapping) else {BARE: result}
@@ -90,9 +101,11 @@ class Encoder:
         return fields
 
     def _for_storage(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Always a copy: the encoder may reuse its buffer while this one is being written."""
+        dtype = tensor.dtype
         if self.config.dtype and tensor.is_floating_point():
-            tensor = tensor.to(getattr(torch, self.config.dtype))
-        return tensor.detach().cpu()
+            dtype = getattr(torch, self.config.dtype)
+        return tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _describe(self, error: Exception) -> str:
         """The error, and the last line of the user's own code on the way to it."""

@@ -1,6 +1,7 @@
 """Writes one latent part, batch by batch, in bounded memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import BinaryIO
@@ -63,8 +64,8 @@ class PartWriter:
         }
 
     def _append(self, tensor: torch.Tensor) -> tuple[int, int]:
-        flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
-        flat.view(tensor.shape).copy_(tensor)
+        # A contiguous tensor may have any stride on an axis of one, which view() would refuse.
+        flat = tensor.detach().contiguous().as_strided([tensor.numel()], [1])
         return self._spool.tell(), self._spool.write(flat.view(torch.uint8).numpy().data)
 
     def _write(self, file: _File, out: BinaryIO) -> None:
@@ -74,3 +75,9 @@ class PartWriter:
             for offset, size in (piece[name] for piece in file.pieces):
                 self._spool.seek(offset)
                 out.write(self._spool.read(size))
+
+
+@contextmanager
+def part_writer(store: Store, positions: int) -> Iterator[PartWriter]:
+    with store.scratch_file() as scratch, scratch.open("w+b") as spool:
+        yield PartWriter(store, spool, positions)

@@ -4,22 +4,28 @@ import logging
 import os
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from data_assets.builders.build import Indexed
+from data_assets.builders.latents.background import background
 from data_assets.builders.latents.encode import encode_empty, encode_shard
 from data_assets.builders.latents.encoder import Encoder
 from data_assets.builders.latents.job import JOB_FILE, Job, error_file
+from data_assets.builders.latents.part import PartWriter, part_writer
 from data_assets.builders.launchers.lifeline import hold_lifeline
 from data_assets.builders.launchers.torchrun import own_rank
 from data_assets.builders.previews.reconstructions import add_reconstructions
 from data_assets.builders.progress import Progress
 from data_assets.builders.recipes import require_unchanged
 from data_assets.errors import DataAssetsError, counted, explain
+from data_assets.store import Record
 
 log = logging.getLogger("data_assets.worker")
 
@@ -41,10 +47,15 @@ def main(folder: Path) -> int:
 
 
 def work(job: Job, rank: int, device: torch.device) -> None:
-    build, asset, share = job.build, job.asset, job.shares[rank]
-    config, recipe = build.config.latents[asset], build.recipes[asset]
-    encoder = Encoder(config, recipe, build.root, device)
+    build, recipe = job.build, job.build.recipes[job.asset]
+    encoder = Encoder(build.config.latents[job.asset], recipe, build.root, device)
     require_unchanged(recipe, build.root, build.store)
+    encode_share(job, rank, encoder)
+
+
+def encode_share(job: Job, rank: int, encoder: Encoder) -> None:
+    """Each part is stored while the next shard is encoded."""
+    build, asset, share = job.build, job.asset, job.shares[rank]
     empty = encode_empty(build.store, encoder)
     made_by = {
         "info": encoder.extra("info") or {},
@@ -53,16 +64,27 @@ def work(job: Job, rank: int, device: torch.device) -> None:
         "host": socket.gethostname(),
     }
     progress = Progress(log.info, sum(one.inputs[asset]["samples"] for one in share), "samples")
-    log.info(f"encoding {counted(len(share), 'shard')} on {device}")
-    for indexed in share:
-        try:
-            record = encode_shard(build, asset, indexed, encoder, progress.advance)
-        except DataAssetsError as error:
-            raise DataAssetsError(f"{error}\nShard: {indexed.shard.name}") from error
-        record["files"] |= empty
-        if rank == 0 and indexed is share[0]:
-            add_reconstructions(record, build, asset, indexed, encoder)
-        build.store.commit(build.address(indexed, asset), record | made_by)
+    log.info(f"encoding {counted(len(share), 'shard')} on {encoder.device}")
+
+    def store(indexed: Indexed, part: PartWriter, spool: ExitStack, facts: Record) -> None:
+        with spool:
+            record = part.finish()
+        files = record["files"] | facts["files"]
+        build.store.commit(build.address(indexed, asset), record | facts | {"files": files})
+
+    with background(1) as later:
+        for indexed in share:
+            with ExitStack() as spool:
+                began = time.monotonic()
+                part = spool.enter_context(part_writer(build.store, indexed.samples))
+                try:
+                    encode_shard(build, asset, indexed, encoder, part, progress.advance)
+                except DataAssetsError as error:
+                    raise DataAssetsError(f"{error}\nShard: {indexed.shard.name}") from error
+                facts = made_by | {"files": dict(empty), "seconds": time.monotonic() - began}
+                if rank == 0 and indexed is share[0]:
+                    add_reconstructions(facts, build, asset, indexed, encoder)
+                later(partial(store, indexed, part, spool.pop_all(), facts))
     progress.report()
 
 

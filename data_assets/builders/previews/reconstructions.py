@@ -37,7 +37,7 @@ def _cells(
 ) -> Iterator[tuple[Image.Image, str]]:
     vae, views = encoder.extra("vae"), encoder.config.input == ["views"]
     for _, pixels in decoded_inputs(build, indexed, asset, _PAIRS):
-        mean = encoder([[pixels]])["mean"]  # In the dtype of the store, with its rounding.
+        mean = encoder([[pixels]])()["mean"]  # In the dtype of the store, with its rounding.
         with torch.inference_mode():
             latent = (mean[:, 0] if views else mean).to(encoder.device, vae.dtype)
             if latent.ndim == 5 and not encoder.extra("temporal"):

@@ -31,7 +31,7 @@ class AudioEncoder:
                 "wrap it in a custom encoder"
             )
         self.tower = load_tower(model, where, device, precision, text=False)
-        self.device, self.precision = device, precision
+        self.network, self.device, self.precision = self.tower.body, device, precision
         self.settings = {"sample_rate": self.extractor.sampling_rate, "channels": 1}
 
     def __call__(self, audio: torch.Tensor, length: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -28,6 +28,7 @@ class TextEncoder:
     ) -> None:
         where = {"subfolder": subfolder, "revision": revision}
         self.tower = load_tower(model, where, device, precision, text=True)
+        self.network = self.tower.body
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(
             tokenizer.name,
             subfolder=tokenizer.subfolder,

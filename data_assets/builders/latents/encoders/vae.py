@@ -37,7 +37,7 @@ class VaeEncoder:
         if missing := sorted(report["missing_keys"]):
             raise DataAssetsError(f"it lacks weights, such as {missing[0]}")
         self.vae, self.precision = vae.to(device).eval(), precision
-        self.info, self.kind = _normalisation(vae), kind
+        self.network, self.info, self.kind = vae.encoder, _normalisation(vae), kind
         self.temporal = any(isinstance(layer, torch.nn.Conv3d) for layer in vae.encoder.modules())
 
     def __call__(self, batch: torch.Tensor) -> Fields:

@@ -22,6 +22,7 @@ class VisionEncoder:
     ) -> None:
         where = {"subfolder": subfolder, "revision": revision}
         self.tower = load_tower(model, where, device, precision, text=False)
+        self.network = self.tower.body
         # A pipeline keeps the processor of `image_encoder` in `feature_extractor`.
         where["subfolder"] = subfolder.replace("image_encoder", "feature_extractor")
         self.processor = transformers.AutoImageProcessor.from_pretrained(

@@ -22,6 +22,7 @@ from data_assets.runtime.hashing import key_of
 from data_assets.runtime.ranks import Ranks, find_ranks
 from data_assets.runtime.whole_shards import WholeShard
 from data_assets.shards.discover import discover
+from data_assets.shards.formats import is_corpus
 from data_assets.shards.samples import Shard
 
 Sample = dict[str, Any]
@@ -79,6 +80,11 @@ def _weigh(patterns: Sequence[Pattern]) -> dict[Shard, float]:
                 weights[shard] += weight
     if not weights:
         raise DataAssetsError("There are no shards to stream. Give some, with a weight above 0.")
+    if len(kinds := {is_corpus(shard): shard.name for shard in weights}) > 1:
+        raise DataAssetsError(
+            f"{kinds[False]} is a tar and {kinds[True]} is a text corpus, whose samples have other "
+            'fields. Give a pattern that matches one kind, such as "data/*.tar".'
+        )
     return weights
 
 

@@ -16,6 +16,13 @@ _S3_SCHEMES = "s3", "boto3", "metaboto3"  # SwissArmyTransformer writes the last
 
 
 def is_remote(url: str) -> bool:
+    """Refuses a URL that has lost a slash, which would pass for a folder named `s3:`."""
+    if match := re.match(r"([A-Za-z][A-Za-z0-9+]+):/(?!/)", url):
+        raise DataAssetsError(
+            f'A location starts with "{match[0]}", with one slash. For a URL, write '
+            f'"{match[1]}://", and pass it as text, since pathlib drops a slash. For a folder of '
+            'that name, start with "./".'
+        )
     return "://" in url
 
 

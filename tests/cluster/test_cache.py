@@ -313,6 +313,7 @@ def test_limits_are_read_as_sizes(store, cache, given, size):
     [
         ({"cache": True}, "cache is True. Give a local folder"),
         ({"cache": "s3://bucket"}, "Give a local folder"),
+        ({"cache": "s3:/bucket"}, "with one slash"),
         ({"cache": None, "cache_limit": "1GB"}, "cache_limit= needs cache="),
         ({"cache_limit": "lots"}, "cache_limit is 'lots'"),
         ({"cache_limit": 0}, "cache_limit is 0"),

@@ -96,6 +96,14 @@ def test_a_corpus_streams_its_text_and_the_named_fields(workspace):
     assert (sample["__key__"], sample["text"].decode(), sample["score"]) == ("x", "café", 2)
 
 
+def test_tars_and_corpora_are_not_streamed_together(workspace, data, monkeypatch):
+    monkeypatch.chdir(workspace.root)
+    workspace.write("data/notes.jsonl", '{"text": "a"}\n')
+    with pytest.raises(DataAssetsError, match=r"\.tar is a tar and .*notes\.jsonl is a text"):
+        stream_shards(data)
+    assert len(keys(stream_shards("data/*.tar", nshards=1))) == 10
+
+
 def test_webdatasets_own_stages_follow(data):
     stream = stream_shards(data / "0.tar", nshards=1, shuffle_buffer=1, meta=["score"])
     stages = wds.decode(only=["txt"]), wds.to_tuple("txt"), wds.batched(2)

@@ -1,9 +1,13 @@
 """What every kind of storage must do alike."""
 
+from pathlib import Path
+
 import pytest
 
 from data_assets.errors import DataAssetsError
+from data_assets.shards.discover import discover
 from data_assets.storage import stat_all, storage_for
+from data_assets.store import Store
 
 NAMES = [
     "a.tar",
@@ -82,3 +86,13 @@ def test_a_url_with_credentials_is_refused_and_not_shown(url, remedy):
     with pytest.raises(DataAssetsError, match=remedy) as raised:
         storage_for(url)
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_url_that_lost_a_slash_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for lost in "s3:/bucket/store", Path("s3://bucket/store"):
+        with pytest.raises(DataAssetsError, match='write "s3://"'):
+            Store(lost)
+    with pytest.raises(DataAssetsError, match="with one slash"):
+        discover(["s3:/bucket/*.tar"], str(tmp_path))
+    assert Store("./s3:/store").root == f"{tmp_path}/s3:/store"

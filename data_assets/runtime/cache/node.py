@@ -20,6 +20,7 @@ from data_assets.runtime.cache.download import download
 from data_assets.runtime.cache.folder import Folder
 from data_assets.runtime.cache.items import Item, Whole
 from data_assets.runtime.maps import map_descriptor
+from data_assets.storage import is_remote
 from data_assets.store import Store
 
 log = logging.getLogger("data_assets.cache")
@@ -132,7 +133,7 @@ def _parse_size(limit: int | str) -> int:
 
 def _locate(place: str | os.PathLike[str]) -> str:
     """A folder of our own, so that eviction can touch nothing else."""
-    if not isinstance(place, str | os.PathLike) or not place or "://" in str(place):
+    if not isinstance(place, str | os.PathLike) or not place or is_remote(str(place)):
         raise DataAssetsError(f'cache is {place!r}. Give a local folder, "memory" or "scratch".')
     if place == "memory":
         place = "/dev/shm"

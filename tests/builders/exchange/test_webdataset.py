@@ -113,3 +113,9 @@ def test_a_tar_that_cannot_be_imported_is_named(desk, data, cause):
     (desk.source / "0.tar").write_bytes(data)
     message = desk.refusal("webdataset")
     assert "0.tar" in message and cause in message
+
+
+def test_a_text_corpus_is_refused_even_among_tars(desk):
+    (desk.source / "0.tar").write_bytes(tar_bytes({"a.npy": npy(np.ones(2))}))
+    (desk.source / "1.jsonl").write_text('{"text": "a"}\n')
+    assert "1.jsonl is a text corpus" in desk.refusal("webdataset")

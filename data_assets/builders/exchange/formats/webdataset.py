@@ -16,14 +16,15 @@ import torch
 import webdataset as wds
 
 from data_assets.builders.config.schema import TOKENS
-from data_assets.builders.exchange.items import Item, batch_key, item_of
+from data_assets.builders.exchange.items import Item, item_of
 from data_assets.builders.exchange.sources import load_torch
 from data_assets.builders.exchange.stored import StoredSplit
 from data_assets.errors import DataAssetsError
 from data_assets.shards import json_text, sidecar
 from data_assets.shards.discover import discover
-from data_assets.shards.formats import format_of, member_reader
+from data_assets.shards.formats import format_of, is_corpus, member_reader
 from data_assets.shards.samples import BrokenShard, Member, Sample, Wanted
+from data_assets.store.tensors import batch_key
 
 TAR_BYTES = 1 << 30
 
@@ -36,7 +37,13 @@ _UNSAFE_IN_FIELD = re.compile(r"[%./\\\x00-\x1f\x7f]")
 
 
 def read(source: str) -> Iterator[Item]:
-    for shard in discover([source], os.getcwd()):
+    shards = discover([source], os.getcwd())
+    for shard in filter(is_corpus, shards):
+        raise DataAssetsError(
+            f"{shard.name} is a text corpus, not a tar. Give a pattern that matches only the tars. "
+            'A corpus needs no import: name it under "shards" in datasets.yaml.'
+        )
+    for shard in shards:
         try:
             scan = format_of(shard).scan(shard, Wanted())
             if shard.sidecar:
@@ -54,10 +61,11 @@ def read(source: str) -> Iterator[Item]:
 
 
 def write(split: StoredSplit, folder: Path) -> None:
+    samples: Iterator[tuple[Item, dict[str, bytes]]]
     if split.manifest["latents"] or split.manifest["tokenizer"]:
         samples = ((item, _members(item)) for item in split.items())
     else:
-        samples = (pair for pair in split.originals())
+        samples = split.originals()
     folder.mkdir()
     tars, size, names = 0, TAR_BYTES, set[str]()
     with ExitStack() as stack:

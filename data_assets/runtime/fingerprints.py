@@ -18,7 +18,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
-from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import (
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MappingProxyType,
+    MemberDescriptorType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -35,6 +42,9 @@ _SETTINGS = str, bytes, int, float, type(None), os.PathLike, torch.dtype
 _BOOKKEEPING = {"__builtins__", "__loader__", "__spec__", "__file__", "__cached__", "__path__"}
 _BOOKKEEPING |= {"__doc__", "__firstlineno__", "__annotations__", "__slotnames__", "_abc_impl"}
 _BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__warningregistry__"}
+# What pydantic compiles from a class's fields and validators. It holds addresses in memory.
+_BOOKKEEPING |= {"__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"}
+_BOOKKEEPING |= {"__pydantic_parent_namespace__", "__pydantic_setattr_handlers__", "__signature__"}
 
 
 def of_value(value: Any) -> str:
@@ -127,7 +137,7 @@ class _Walk:
             return sorted(digest(_Walk().describe(one)) for one in value)
         if type(value) is list:
             return list(map(self.describe, value))
-        if type(value) is dict:
+        if type(value) in (dict, MappingProxyType):
             return list(map(self.describe, value.items()))
         if isinstance(value, FunctionType):
             return self._function(value)
@@ -145,6 +155,8 @@ class _Walk:
             return self.describe((value.__func__, value.__self__))
         if isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
             return self.describe(value.__wrapped__)
+        if type(value).__module__.startswith("pydantic.") and hasattr(value, "cls_ref"):
+            return self.describe((value.func, value.info))  # A validator, less its class's address.
         # All that pickle would save, which covers slots, containers and the types written in C.
         reduce = copyreg.dispatch_table.get(type(value))
         state = reduce(value) if reduce else value.__reduce_ex__(4)

@@ -9,6 +9,7 @@ from argparse import Namespace
 from functools import partial
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 from PIL import Image
@@ -179,6 +180,30 @@ def test_no_way_of_reading_a_setting_reuses_stale_results(tmp_path, monkeypatch)
         monkeypatch.setenv("LATENT_SIZE", str(size))
         for number, load in enumerate(loaders):
             assert [loads(tmp_path / str(number), load) for _ in range(2)] == [1, 0], number
+
+
+def test_a_pydantic_config_is_compared_by_its_values_defaults_and_validators(tmp_path):
+    def define(default=1, doubled="size"):
+        """A class at another address each time, as in another process."""
+
+        class Settings(pydantic.BaseModel):
+            size: int = pydantic.Field(default, gt=0)
+            other: int = 0
+
+            @pydantic.field_validator(doubled)
+            @classmethod
+            def double(cls, value):
+                return 2 * value
+
+        return Settings
+
+    def with_class(settings):
+        return loads(tmp_path, lambda: sized(settings(other=1).size))
+
+    classes = [define(), define(), define(default=2), define(default=2, doubled="other")]
+    assert list(map(with_class, classes)) == [1, 0, 1, 1]
+    configs = [classes[0](size=3), classes[1](size=3), classes[1](size=4)]
+    assert [loads(tmp_path, partial(sized, 1, config=one)) for one in configs] == [1, 0, 1]
 
 
 def test_what_cannot_be_compared_is_never_reused(tmp_path, caplog):

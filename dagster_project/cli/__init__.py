@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from dagster_project import default_config
 from dagster_project.cli import build, exchange, look, pack, upkeep
-from dagster_project.cli.commands import Commands
+from dagster_project.cli.commands import Commands, showing_logs
 from data_assets.errors import DataAssetsError, explain
 
 
@@ -24,7 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.default_int_handler)
     try:
-        arguments.run(arguments)
+        with showing_logs():
+            arguments.run(arguments)
     except BrokenPipeError:
         return 141
     except (DataAssetsError, OSError) as error:

@@ -1,8 +1,10 @@
 """What all commands share."""
 
 import json
+import logging
 from argparse import SUPPRESS, ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -27,6 +29,26 @@ def _add_config(parser: ArgumentParser, default: str) -> None:
     parser.add_argument("--config", default=default, metavar="FILE", help="default: datasets.yaml")
 
 
+class _Lines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno == logging.WARNING else "") + record.getMessage()
+
+
+@contextmanager
+def showing_logs() -> Iterator[None]:
+    """What the builders log outside a Dagster run: progress, waits and warnings."""
+    logger, handler = logging.getLogger("data_assets.builders"), logging.StreamHandler()
+    handler.setFormatter(_Lines())
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
@@ -38,7 +60,7 @@ def printable(text: str) -> str:
 
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
+        if count < 999.5:  # Any more rounds to 1e+03.
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:,.1f} TB"

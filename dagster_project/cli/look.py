@@ -48,16 +48,19 @@ def inspect(arguments: Namespace) -> None:
 
 
 def _trace(store: Store, arguments: Namespace) -> dict[str, Any]:
-    from data_assets.runtime import open_latents, open_tokens
+    from data_assets.runtime import open_latents, open_samples, open_tokens
 
     where, row = (store.root, arguments.dataset, arguments.split), arguments.row
+    manifest = read_manifest(store, arguments.dataset, arguments.snapshot)
     dataset: Any
     if arguments.seq_len is not None:
         dataset = open_tokens(*where, seq_len=arguments.seq_len, snapshot=arguments.snapshot)
-    elif read_manifest(store, arguments.dataset, arguments.snapshot)["latents"]:
+    elif manifest["latents"]:
         dataset = open_latents(*where, snapshot=arguments.snapshot)
-    else:
+    elif manifest["tokenizer"]:
         raise DataAssetsError("Which tokens a row holds depends on its length. Give --seq-len.")
+    else:
+        dataset = open_samples(*where, snapshot=arguments.snapshot)
     if not 0 <= row < len(dataset):
         raise DataAssetsError(f"There is no row {row}: {arguments.split} has {len(dataset):,}.")
     traces = dataset.trace(row) if arguments.seq_len else [dataset.trace(row)]

@@ -1,10 +1,14 @@
 """The commands that need no Dagster."""
 
+import itertools
 import json
 import socket
+from types import SimpleNamespace
 
 import pytest
 
+from dagster_project.cli.commands import size
+from data_assets.builders import progress
 from data_assets.builders.maintenance.leases import building
 from data_assets.runtime import open_latents
 from data_assets.store import Store
@@ -39,6 +43,27 @@ def test_inspect_traces_a_row_to_its_shard_key_recipe_and_rank(built, command):
         command("inspect", "d", "--row", 0, "--seq-len", 8).out.count("tokenized_chunks: rank") > 1
     )
     assert "There is no row 11" in command("inspect", "d", "--row", 11, status=1).err
+
+
+def test_inspect_traces_a_row_of_a_dataset_that_has_only_shards(workspace, command):
+    workspace.shard("a.tar", photos(range(3)))
+    workspace.configure()
+    workspace.build()
+    assert "data/a.tar: 0002" in command("inspect", "d", "--row", 2).out
+
+
+def test_slow_commands_show_progress_beside_their_json(built, command, monkeypatch):
+    clock = SimpleNamespace(monotonic=itertools.count(0, 10).__next__)
+    monkeypatch.setattr(progress, "time", clock)
+    printed = command("plan", "--json")
+    assert (
+        "1 of 1 shards of d indexed" in printed.err and not json.loads(printed.out)["d"]["publish"]
+    )
+    assert "data files checked" in command("verify").err
+
+
+def test_sizes_have_three_digits_and_no_exponent():
+    assert [size(n) for n in (999, 999_400, 999_600)] == ["999 B", "999 kB", "1 MB"]
 
 
 def test_plan_snapshots_diff_pin_and_gc_tell_one_story(built, command):

@@ -1,5 +1,6 @@
 """Checks every file of a store, and clears the way for damaged ones to be built again."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import PurePosixPath
 from typing import cast
 
 from data_assets.builders.maintenance.leases import maintaining
+from data_assets.builders.progress import Progress
 from data_assets.store import Record, Store, checksum, digest, snapshots
 from data_assets.store.snapshots import Manifest
 from data_assets.store.store import Damaged, record_path
@@ -39,7 +41,9 @@ def verify(store: Store) -> Report:
             report.faults[path] = found
         else:
             report.documents[path] = found
-    for path, whole in zip(files, store.each(partial(_matches, store), files), strict=True):
+    progress = Progress(logging.getLogger(__name__).info, len(files), "data files checked")
+    matches = store.each(partial(_matches, store, progress), files)
+    for path, whole in zip(files, matches, strict=True):
         if not whole:
             report.faults[path] = "does not match its checksum"
 
@@ -121,9 +125,11 @@ def _read(store: Store, path: str) -> Record | str:
     return MISSING if content is None else content
 
 
-def _matches(store: Store, path: str) -> bool:
+def _matches(store: Store, progress: Progress, path: str) -> bool:
     with store.storage.open(store.url(path)) as file:
-        return checksum(file) == PurePosixPath(path).stem
+        found = checksum(file)
+    progress.advance()
+    return found == PurePosixPath(path).stem
 
 
 def _lost_path(path: str) -> str:

@@ -45,7 +45,8 @@ def decide(
                 f"{dataset} was last published from {last['project'] or 'an import'}. Rename one "
                 "of the two, or materialize once to take it over."
             )
-        state = fingerprint(build)
+        # The launcher changes no result, but a failure may have been its fault.
+        state = digest(fingerprint(build), build.launcher.model_dump(mode="json"))
         runs = instance.get_run_records(dg.RunsFilter(job_name=job_name(dataset)), limit=5)
         if held := _held_back(runs, state) or _claimed(project.store, runs, state, asker):
             return dg.SkipReason(held)

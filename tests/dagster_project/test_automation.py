@@ -19,8 +19,8 @@ class Automation:
         self.definitions = build_definitions(workspace.config)
         self.job = self.definitions.resolve_job_def("materialize_d")
 
-    def configure(self, settle=0, **dataset):
-        top = {"schedule": "0 3 * * *", "sensor": {"settle_seconds": settle}}
+    def configure(self, settle=0, launcher=None, **dataset):
+        top = {"schedule": "0 3 * * *", "sensor": {"settle_seconds": settle}, "launcher": launcher}
         self.workspace.configure(top, partitions=1, **dataset)
 
     def tick(self, asker="sensor"):
@@ -117,6 +117,15 @@ def test_a_failing_shard_is_tried_ever_more_seldom_and_at_once_when_it_changes(
     assert not auto.run().success
     workspace.shard("b.tar", photos([3]))
     assert auto.run().success
+
+
+def test_a_mended_launcher_ends_the_wait_after_a_failure(auto):
+    auto.instance.report_run_failed(
+        auto.instance.create_run_for_job(auto.job, tags=auto.tick().tags)
+    )
+    assert "failed. It is tried again" in auto.tick()
+    auto.configure(launcher={"nproc_per_node": 1})
+    assert isinstance(auto.tick(), dg.RunRequest)
 
 
 def test_no_second_run_starts_for_work_under_way(auto, workspace, monkeypatch):

@@ -1,6 +1,7 @@
 """The small text-conditioned flow-matching model that both diffusion examples train."""
 
 import torch
+from tensordict import TensorDict
 from torch import nn
 
 from data_assets.runtime import DropConditions, Normalize, SampleLatents
@@ -8,7 +9,7 @@ from data_assets.runtime import DropConditions, Normalize, SampleLatents
 WIDTH = 32
 
 
-def add_noise(batch):
+def add_noise(batch: TensorDict) -> TensorDict:
     """A batch transform, so its draws are seeded by position and a resumed run repeats them."""
     latent = batch["image", "sample"].float()
     batch["time"] = torch.rand(len(latent), 1, 1, 1, device=latent.device)
@@ -22,7 +23,7 @@ TRAIN_TRANSFORMS = [*EVAL_TRANSFORMS, DropConditions("prompt", p=0.1, fill="empt
 
 
 class Denoiser(nn.Module):
-    def __init__(self, sample) -> None:
+    def __init__(self, sample: TensorDict) -> None:
         super().__init__()
         channels = sample["image", "mean"].shape[0]
         self.condition = nn.Linear(sample["prompt", "pooled"].shape[-1], WIDTH)
@@ -34,7 +35,7 @@ class Denoiser(nn.Module):
             nn.Conv2d(WIDTH, channels, 3, padding=1),
         )
 
-    def forward(self, batch) -> torch.Tensor:
+    def forward(self, batch: TensorDict) -> torch.Tensor:
         """The loss of each row."""
         noisy = batch["noisy"]
         hidden = self.enter(torch.cat([noisy, batch["time"].expand_as(noisy[:, :1])], dim=1))

@@ -8,12 +8,14 @@ Kill it at any moment and run it again, on any number of ranks: it goes on from 
 import argparse
 import gc
 import os
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
+from tensordict import TensorDict
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -29,7 +31,7 @@ class Transformer(nn.Module):
         self.block = nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, 0.0, batch_first=True)
         self.head = nn.Linear(WIDTH, vocab_size)
 
-    def forward(self, batch) -> torch.Tensor:
+    def forward(self, batch: TensorDict) -> torch.Tensor:
         """The summed loss. A token attends only to the earlier tokens of its own document."""
         segments = batch["segment_ids"]
         visible = (segments[:, :, None] == segments[:, None, :]).tril()
@@ -63,9 +65,7 @@ def main() -> None:
 
 
 def run(args: argparse.Namespace, device: torch.device) -> None:
-    def split(name: str, snapshot: str | None):
-        options = {"seq_len": args.seq_len, "documents": True, "snapshot": snapshot}
-        return open_tokens(args.store, args.dataset, name, **options)
+    split = partial(open_tokens, args.store, args.dataset, seq_len=args.seq_len, documents=True)
 
     # The dataset may have been published again since: a resumed run reopens its own snapshot, and
     # a new run takes rank 0's. A checkpoint is complete once it has its .metadata.
@@ -74,8 +74,8 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
         dcp.load(saved := {"data": {"snapshot": ""}}, checkpoint_id=last)
         snapshot = [saved["data"]["snapshot"]]
     else:
-        dist.broadcast_object_list(snapshot := [split("train", None).snapshot])
-    train = split("train", snapshot[0])
+        dist.broadcast_object_list(snapshot := [split("train").snapshot])
+    train = split("train", snapshot=snapshot[0])
     loader = train_loader(
         train,
         global_batch_size=args.global_batch_size,
@@ -112,8 +112,9 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
 
     # Padding has the label -100, so these sums count every token once.
     totals = torch.zeros(2, dtype=torch.float64, device=device)
+    val = split("val", snapshot=train.snapshot)
     with torch.no_grad():
-        for batch in eval_loader(split("val", train.snapshot), batch_size=8, device=device):
+        for batch in eval_loader(val, batch_size=8, device=device):
             totals[0] += bare(batch)
             totals[1] += (batch["labels"] != -100).sum()
     dist.all_reduce(totals)

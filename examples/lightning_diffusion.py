@@ -13,23 +13,24 @@ import lightning
 import torch
 from denoiser import EVAL_TRANSFORMS, TRAIN_TRANSFORMS, Denoiser
 from lightning.pytorch.callbacks import ModelCheckpoint
+from tensordict import TensorDict
 
 from data_assets.runtime import open_latents
 from data_assets.runtime.lightning import DataModule, Stage
 
 
 class Diffusion(lightning.LightningModule):
-    def __init__(self, sample) -> None:
+    def __init__(self, sample: TensorDict) -> None:
         super().__init__()
         self.denoiser = Denoiser(sample)
 
-    def training_step(self, batch) -> torch.Tensor:
+    def training_step(self, batch: TensorDict) -> torch.Tensor:
         return self.denoiser(batch).mean()
 
     def on_validation_epoch_start(self) -> None:
         self.totals = torch.zeros(2, device=self.device)
 
-    def validation_step(self, batch) -> None:
+    def validation_step(self, batch: TensorDict) -> None:
         losses = self.denoiser(batch)[batch["valid"]]  # Leaves out the padding rows.
         self.totals[0] += losses.sum()
         self.totals[1] += len(losses)

@@ -9,8 +9,6 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 from data_assets.runtime import open_latents, open_tokens, train_loader
 
-_GPT2_VOCABULARY = 50257
-
 
 def train_on_photos(store: str) -> None:
     """Learns to predict a photo's latents from its features and its caption."""
@@ -31,7 +29,7 @@ def train_on_photos(store: str) -> None:
 def train_on_corpus(store: str) -> None:
     """Learns to predict each token from the one before it."""
     corpus = open_tokens(store, "corpus", "train", seq_len=64)
-    model = nn.Sequential(nn.Embedding(_GPT2_VOCABULARY, 16), nn.Linear(16, _GPT2_VOCABULARY))
+    model = nn.Sequential(nn.Embedding(corpus.vocab_size, 16), nn.Linear(16, corpus.vocab_size))
 
     def loss(batch: Any) -> torch.Tensor:
         return cross_entropy(model(batch["input_ids"]).flatten(0, 1), batch["labels"].flatten())

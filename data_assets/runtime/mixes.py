@@ -39,7 +39,8 @@ def mix(
         if not (isinstance(name, str) and name and isinstance(source, Dataset)):
             raise DataAssetsError(
                 f"The source {name!r} is a {type(source).__name__}. Give each source a name, and "
-                "a dataset from open_latents or open_tokens. A mix cannot hold another mix."
+                "a dataset from open_latents, open_tokens or open_samples. A mix cannot hold "
+                "another mix."
             )
     weights = dict.fromkeys(sources, 1) if weights is None else weights
     if not isinstance(weights, Mapping) or set(weights) != set(sources):

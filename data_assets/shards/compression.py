@@ -7,7 +7,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -23,23 +23,22 @@ _BUFFER = 1 << 18
 def streamed(url: str, limits: Limits | None) -> Iterator[BinaryIO]:
     """The unpacked bytes, to be read front to back."""
     with storage_for(url).open(url) as file:
-        if codec := _codec(url):
-            yield cast(BinaryIO, io.BufferedReader(_Unpacking(file, codec, limits), _BUFFER))
-        else:
-            yield file
+        raw: Any = _Unpacking(file, codec, limits) if (codec := _codec(url)) else file
+        with io.BufferedReader(raw, _BUFFER) as stream:
+            yield stream
 
 
 @contextmanager
 def seekable(url: str) -> Iterator[BinaryIO]:
     """The unpacked bytes of a shard that has been indexed, and so is within its limits."""
-    with streamed(url, None) as stream:
-        if not _codec(url):
-            yield stream
-            return
-        # Members are read in any order, and a compressed stream seeks back by starting over.
-        with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(stream, copy)
-            yield copy
+    if not _codec(url):
+        with storage_for(url).open(url) as file:
+            yield file
+        return
+    # Members are read in any order, and a compressed stream seeks back by starting over.
+    with streamed(url, None) as stream, tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        yield copy
 
 
 def require_ratio(unpacked: int, packed: int, limits: Limits) -> None:

@@ -1,7 +1,8 @@
 """A shard's index: made once for each version of the file, and kept in the store."""
 
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from itertools import pairwise
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -89,13 +90,19 @@ def iter_index(store: Store, path: str) -> Iterator[Sample]:
     """Holds a few thousand samples at a time: a corpus shard can have millions."""
     table = pq.ParquetFile(pa.BufferReader(store.read(path)))
     for group in range(table.num_row_groups):
-        columns = table.read_row_group(group, use_threads=False).to_pydict()
-        for key, members, meta, problem in zip(*columns.values(), strict=True):
-            yield Sample(key, [Member(**member) for member in members], meta, problem)
+        rows = table.read_row_group(group, use_threads=False)
+        keys, lists, metas, problems = (column.combine_chunks() for column in rows.columns)
+        flat = list(map(Member, *map(_values, lists.values.flatten())))
+        members = [flat[start:stop] for start, stop in pairwise(_values(lists.offsets))]
+        yield from map(Sample, _values(keys), members, _values(metas), _values(problems))
 
 
 def read_index(store: Store, path: str) -> list[Sample]:
     return list(iter_index(store, path))
+
+
+def _values(column: pa.Array) -> list[Any]:
+    return column.to_numpy(zero_copy_only=False).tolist()  # Several times as fast as to_pylist.
 
 
 def _groups(samples: Iterable[Sample]) -> Iterator[list[Sample]]:

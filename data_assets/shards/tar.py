@@ -6,6 +6,7 @@
 import re
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import BinaryIO, NamedTuple
 
 import xxhash
@@ -19,6 +20,12 @@ _MOST_PADDING = 4 << 20  # Downloaders fill a file with zeros ahead of its data.
 _MOST_HEADER = 1 << 20
 _READ = 1 << 20
 _PAX_RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
+
+# The type flags of headers.
+_FILES, _EXTENSIONS, _LINKS = set(b"0\x007"), set(b"xXgLK"), set(b"12")
+_WITHOUT_BYTES = set(b"3456")  # Devices, folders and pipes.
+_HARD_LINK, _SPARSE, _GLOBAL = b"1Sg"
+_LONG_NAMES = {ord("L"): b"path", ord("K"): b"linkpath"}
 
 
 class TarFile(NamedTuple):
@@ -42,82 +49,101 @@ class TarWalker:
         """Whether end-of-archive blocks followed the last file."""
 
     def __iter__(self) -> Iterator[TarFile]:
+        """The usual cases are spelled out, since a call costs as much as a small file's hash."""
+        read, limits = self._stream.read, self._limits
+        numbers, checksums = lru_cache(4096)(self._number), lru_cache(4096)(self._checksum)
         seen: dict[str, TarFile] = {}
         extended: dict[bytes, bytes] = {}
-        while header := self._header():
-            kind, size = header[156:157], self._number(header[124:136])
-            if kind in b"xXgLK":
+        while True:
+            self._offset += len(header := read(BLOCK))
+            if (len(header) < BLOCK or header == _ZEROS) and not (header := self._next(header)):
+                break
+            if zlib.adler32(header) & 0xFFFF != checksums(header[148:156]):
+                raise self._damaged(self._offset - BLOCK)
+            kind, size = header[156], numbers(header[124:136])
+            if kind in _EXTENSIONS:
                 extended |= self._extension(kind, size)
                 continue
-            name = _text(extended.get(b"path") or _name(header))
+            raw = header[:100].partition(b"\0")[0]
+            # GNU archives keep times where ustar has the prefix.
+            if header[345] and header[257:263] == b"ustar\0":
+                raw = header[345:500].partition(b"\0")[0] + b"/" + raw
+            name = (extended.get(b"path") or raw).decode("utf-8", "backslashreplace")
             if b"size" in extended:
                 size = self._number(extended[b"size"], base=10)
-            if kind == b"S" or any(key.startswith(b"GNU.sparse") for key in extended):
+            if kind == _SPARSE or b"GNU.sparse" in extended:
                 raise BrokenShard(f'holds {name} as a sparse file. Pack it without "--sparse".')
-            if kind in b"12":
-                link = _text(extended.get(b"linkpath") or header[157:257].partition(b"\0")[0])
-                target = seen.get(link) if kind == b"1" else None
+            if kind in _LINKS:
+                raw = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
+                link = raw.decode("utf-8", "backslashreplace")
+                target = seen.get(link) if kind == _HARD_LINK else None
                 yield target._replace(name=name) if target else TarFile(name, 0, 0, "", link=link)
-            elif kind not in b"3456":  # Devices, folders and pipes have no bytes.
-                file = self._file(name, size)
-                if kind in b"0\x007" and not name.endswith("/"):
+            elif kind not in _WITHOUT_BYTES:
+                if size > limits.member_bytes:
+                    past = limits.past("member_bytes")
+                    raise BrokenShard(f"holds {name} of {size:,} bytes, {past}.")
+                offset, keep = self._offset, name[-5:].lower() == ".json"
+                if (keep := keep and size <= limits.document_bytes) or size <= _READ:
+                    self._offset += len(data := read(padded := size + -size % BLOCK))
+                    if len(data) < padded:
+                        raise self._cut(f"member {name}")
+                    digest = xxhash.xxh3_128_hexdigest(data := data[:size])
+                    file = TarFile(name, offset, size, digest, data if keep else None)
+                else:
+                    file = TarFile(name, offset, size, self._long_digest(name, size))
+                if kind in _FILES and name[-1:] != "/":
                     seen[name] = file
                     yield file
             extended = {}
         if extended:
             raise self._cut("a header")
 
-    def _header(self) -> bytes | None:
-        """The next header. It may follow zeros, as where two archives were concatenated."""
-        start = self._offset
-        while (header := self._read(BLOCK)) == _ZEROS:
+    def _next(self, block: bytes) -> bytes:
+        """The header after zeros, as where two archives were concatenated. Empty at the end."""
+        start = self._offset - len(block)
+        while block == _ZEROS:
             if self._offset - start > _MOST_PADDING:
                 raise BrokenShard(
                     f"holds only zeros for megabytes from byte {start:,}, as an unfinished "
                     f"download does. {COPY_AGAIN}"
                 )
-        if len(header) < BLOCK:
-            if any(header):
-                raise self._cut("a header") if start else self._damaged(0)
-            self.terminated = self._offset - start >= BLOCK
-            return None
-        # The low half of Adler-32 is one plus the sum of the bytes, modulo 65521.
-        total = (zlib.adler32(header) & 0xFFFF) - 1 - sum(header[148:156]) + 8 * ord(" ")
-        if (total - self._number(header[148:156])) % 65521:
-            raise self._damaged(self._offset - BLOCK)
-        return header
+            block = self._read(BLOCK)
+        if len(block) == BLOCK:
+            return block
+        if any(block):
+            raise self._cut("a header") if start else self._damaged(0)
+        self.terminated = self._offset - start >= BLOCK
+        return b""
 
-    def _extension(self, kind: bytes, size: int) -> dict[bytes, bytes]:
+    def _checksum(self, field: bytes) -> int:
+        """The low half of a whole header's Adler-32: one plus the sum of its bytes, mod 65521."""
+        return (1 + self._number(field) - 8 * ord(" ") + sum(field)) % 65521
+
+    def _extension(self, kind: int, size: int) -> dict[bytes, bytes]:
         start = self._offset - BLOCK
         if size > _MOST_HEADER:
             raise self._damaged(start)
         data = self._exactly(size + -size % BLOCK, "a header")[:size]
-        if kind in b"LK":
-            return {b"path" if kind == b"L" else b"linkpath": data.partition(b"\0")[0]}
+        if kind in _LONG_NAMES:
+            return {_LONG_NAMES[kind]: data.partition(b"\0")[0]}
+        if kind != _GLOBAL and data.startswith(b"%d mtime=" % size):  # Python writes one for each.
+            return {b"mtime": b""}
         records, at = {}, 0
         while at < len(data) and data[at]:
             match = _PAX_RECORD.match(data, at)
             if not match or not match.end() < at + int(match[1]) <= len(data):
                 raise self._damaged(start)
             at += int(match[1])
-            records[match[2]] = data[match.end() : at - 1]
-        return {} if kind == b"g" else records
+            key = b"GNU.sparse" if match[2].startswith(b"GNU.sparse") else match[2]
+            records[key] = data[match.end() : at - 1]
+        return {} if kind == _GLOBAL else records
 
-    def _file(self, name: str, size: int) -> TarFile:
-        limits, offset, hasher = self._limits, self._offset, xxhash.xxh3_128()
-        if size > limits.member_bytes:
-            raise BrokenShard(f"holds {name} of {size:,} bytes, {limits.past('member_bytes')}.")
-        keep = name[-5:].lower() == ".json" and size <= limits.document_bytes
-        kept: list[bytes] | None = [] if keep else None
+    def _long_digest(self, name: str, size: int) -> str:
+        hasher = xxhash.xxh3_128()
         for start in range(0, size, _READ):
-            data = self._exactly(min(_READ, size - start), f"member {name}")
-            hasher.update(data)
-            if kept is not None:
-                kept.append(data)
+            hasher.update(self._exactly(min(_READ, size - start), f"member {name}"))
         self._exactly(-size % BLOCK, f"member {name}")
-        return TarFile(
-            name, offset, size, hasher.hexdigest(), None if kept is None else b"".join(kept)
-        )
+        return hasher.hexdigest()
 
     def _number(self, field: bytes, base: int = 8) -> int:
         if field[:1] == b"\x80":  # GNU writes sizes of 8 GiB and more in base 256.
@@ -147,15 +173,3 @@ class TarWalker:
     def _damaged(self, offset: int) -> BrokenShard:
         problem = f"has a damaged header at byte {offset:,}" if offset else "is not a tar archive"
         return BrokenShard(f"{problem}. {COPY_AGAIN}")
-
-
-def _name(header: bytes) -> bytes:
-    name = header[:100].partition(b"\0")[0]
-    # GNU archives keep times where ustar has the prefix.
-    if header[345] and header[257:263] == b"ustar\0":
-        return header[345:500].partition(b"\0")[0] + b"/" + name
-    return name
-
-
-def _text(name: bytes) -> str:
-    return name.decode("utf-8", "backslashreplace")

@@ -14,9 +14,9 @@ from data_assets.shards.tar import TarFile, TarWalker
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 # What operating systems, Jupyter and WebDataset's own writers leave beside the samples.
+# Search a path with a slash before it: a pattern that starts with a literal is much the quicker.
 NOT_DATA = re.compile(
-    r"(^|/)(\.[^/]*|thumbs\.db|desktop\.ini)$"
-    r"|(^|/)(__MACOSX/|\.ipynb_checkpoints/|__[^/]*__($|/))",
+    r"/((\.[^/]*|thumbs\.db|desktop\.ini)$|__MACOSX/|\.ipynb_checkpoints/|__[^/]*__($|/))",
     re.IGNORECASE,
 )
 
@@ -28,13 +28,13 @@ def scan(shard: Shard, wanted: Wanted) -> Scan:
         walker = TarWalker(stream, wanted.limits)
         for file in walker:
             name = file.name.removeprefix("./")
-            if NOT_DATA.search(name):
+            if NOT_DATA.search("/" + name):
                 continue
             key, extension = split_name(name)
             if not extension:
                 unnamed.append(name)
                 continue
-            sample = samples.get(key) or samples.setdefault(key, Sample(key))
+            sample = samples.get(key) or samples.setdefault(key, Sample(key, []))
             try:
                 _add(sample, extension, file, wanted.limits)
             except Rejected as reason:
@@ -70,9 +70,10 @@ def _add(sample: Sample, extension: str, file: TarFile, limits: Limits) -> None:
             f"is a link to {file.link}, whose bytes the shard does not hold; "
             'pack with "tar --dereference"'
         )
-    is_json = extension.lower() == "json"
-    if is_json and any(member.extension.lower() == "json" for member in sample.members):
-        raise BrokenShard(f"holds {sample.key}.json twice. Give each sample its own key.")
     sample.members.append(Member(extension, file.offset, file.size, file.digest))
-    if is_json and isinstance(json_text.parse(data := file.data or b"", file.size, limits), dict):
-        sample.meta = data.decode("utf-8-sig")
+    if extension.lower() == "json":
+        for member in sample.members[:-1]:
+            if member.extension.lower() == "json":
+                raise BrokenShard(f"holds {sample.key}.json twice. Give each sample its own key.")
+        if isinstance(json_text.parse(data := file.data or b"", file.size, limits), dict):
+            sample.meta = data.decode().removeprefix("\N{BYTE ORDER MARK}")

@@ -50,7 +50,7 @@ def gather(root: Path, paths: Iterable[Path], group: bool, warnings: list[str]) 
     tables: dict[str, Path] = {}
     for path in sorted(paths):
         name = comparable(path.relative_to(root).as_posix())
-        if NOT_DATA.search(name) or "/." in f"/{name}":
+        if NOT_DATA.search(f"/{name}") or "/." in f"/{name}":
             continue
         if name.encode(errors="replace").decode() != name:
             raise DataAssetsError(f"The name of {str(path)!r} is not UTF-8. Rename it.")

@@ -9,7 +9,7 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 from data_assets.errors import DataAssetsError
-from data_assets.store.tensors import DTYPES, Field
+from data_assets.store.tensors import Field
 
 Key = tuple[str, ...]
 
@@ -26,10 +26,6 @@ def as_key(name: str | Sequence[str]) -> Key:
 
 def show(key: Key) -> str:
     return ".".join(key)
-
-
-def empty(field: Field, rows: int) -> np.ndarray:
-    return np.empty((rows, *field.shape), DTYPES[field.dtype][1])
 
 
 def as_tensor(array: np.ndarray, dtype: str) -> torch.Tensor:

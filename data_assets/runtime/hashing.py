@@ -13,9 +13,12 @@ def key_of(*values: object) -> int:
 def scramble(key: int | np.ndarray, values: np.ndarray) -> np.ndarray:
     """A well-mixed uint64 for each value, by SplitMix64's finalizer."""
     mixed = (values.astype(np.uint64) + 1) * 0x9E3779B97F4A7C15 + key
-    mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
-    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
-    return mixed ^ (mixed >> 31)
+    mixed ^= mixed >> 30
+    mixed *= 0xBF58476D1CE4E5B9
+    mixed ^= mixed >> 27
+    mixed *= 0x94D049BB133111EB
+    mixed ^= mixed >> 31
+    return mixed
 
 
 def uniform(key: int, values: np.ndarray) -> np.ndarray:

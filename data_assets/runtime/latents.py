@@ -13,17 +13,17 @@ from tensordict import TensorDict
 
 from data_assets.errors import DataAssetsError, choices
 from data_assets.runtime.arguments import one_of, whole
-from data_assets.runtime.batches import Columns, Key, Layout, as_tensor, empty
+from data_assets.runtime.batches import Columns, Key, Layout, as_tensor
 from data_assets.runtime.cache.items import GroupRows, Item, Use, first_and_last
 from data_assets.runtime.cache.node import Cache
 from data_assets.runtime.dataset import Bucket, Dataset, Picks, checked_index
 from data_assets.runtime.files import Recent
+from data_assets.runtime.gathering import gather
 from data_assets.runtime.split import Split, Trace, integers
 from data_assets.runtime.statistics import channel_moments
 from data_assets.store.snapshots import imported_format
-from data_assets.store.tensors import BARE, DTYPES, INPUT, Field
+from data_assets.store.tensors import BARE, DTYPES, INPUT, META_DTYPES, Field, batch_key
 
-_META_DTYPES = {"bool": "bool", "int": "int64", "float": "float64", "json": "json"}
 _REQUEST_COST = 64 << 10  # In bytes that could have been downloaded instead.
 
 
@@ -66,7 +66,7 @@ class Latents(Dataset):
         super().__init__(split)
         manifest = split.manifest
         self._assets = manifest["latents"]
-        self._meta = {name: _META_DTYPES[kind] for name, kind in manifest["meta"].items()}
+        self._meta = {name: META_DTYPES.get(kind, kind) for name, kind in manifest["meta"].items()}
         groups = split.table("groups")
         self._files = {asset: groups[f"file.{asset}"] for asset in self._assets}
         self._shard, self._bucket, self._start, self._count = (
@@ -191,7 +191,7 @@ class Latents(Dataset):
         """By a tensor's name in the file: its key in a batch, and its type."""
         stored = {} if shape is None else self._assets[asset]["shapes"][shape]
         return {
-            name: (_key(asset, name), Field(dtype, tuple(sizes)))
+            name: (batch_key(asset, name), Field(dtype, tuple(sizes)))
             for name, (dtype, sizes) in stored.items()
         }
 
@@ -257,24 +257,19 @@ class Latents(Dataset):
     def _read(self, ids: np.ndarray, picks: Picks) -> Columns:
         numbers, offsets = self._locate(ids)
         groups = {number: self._groups.get(number, self._load) for number in set(numbers)}
-        samples = list(zip(numbers, offsets, strict=True))
+        samples = list(zip(map(groups.__getitem__, numbers), offsets, strict=True))
         columns: Columns = {}
+        arrays = self._split.files.arrays
         for asset, fields in self._tensors[self._bucket[numbers[0]]].items():
-            mapped = {
-                number: self._split.files.arrays(path)
-                for number, group in groups.items()
-                if (path := group.files[asset])
-            }
-            found = [
-                (mapped[number], groups[number].rows[asset][offset]) if number in mapped else None
-                for number, offset in samples
-            ]
+            mapped = {n: arrays(path) for n, one in groups.items() if (path := one.files[asset])}
+            files = list(map(mapped.get, numbers))
+            rows = [group.rows[asset][offset] for group, offset in samples]
             for name, (key, field) in fields.items():
-                columns[key] = _gather(found, name, field, picks.get(key))
+                columns[key] = gather(files, rows, name, field, picks.get(key))
             if not self._assets[asset]["required"]:
-                columns["present", asset] = torch.from_numpy(np.array(list(map(bool, found))))
+                columns["present", asset] = torch.tensor([file is not None for file in files])
         for name, dtype in self._meta.items():
-            values = [groups[number].meta[name][offset] for number, offset in samples]
+            values = [group.meta[name][offset] for group, offset in samples]
             if dtype == "json":
                 columns["meta", name] = _decode([value.as_py() for value in values])
             else:
@@ -322,7 +317,8 @@ class Latents(Dataset):
             for asset in present:
                 if isinstance(item := self._item(cache, number, asset, files[asset]), GroupRows):
                     files[asset], rows[asset] = item, range(item.rows)
-        return _Group(files, rows, meta), size
+        absent = dict.fromkeys(files, range(table.num_rows))
+        return _Group(files, absent | rows, meta), size
 
 
 def along(axis: int, ndim: int) -> list[int]:
@@ -330,31 +326,5 @@ def along(axis: int, ndim: int) -> list[int]:
     return [-1 if axis in (a, a - ndim) else 1 for a in range(ndim)]
 
 
-def _key(asset: str, tensor: str) -> Key:
-    if tensor.startswith(INPUT):
-        return "input", asset, tensor.removeprefix(INPUT)
-    return (asset,) if tensor == BARE else (asset, tensor)
-
-
 def _decode(texts: list[str | None]) -> list[Any]:
     return json.loads(f"[{','.join(text or 'null' for text in texts)}]")
-
-
-def _gather(
-    found: Sequence[tuple[dict[str, np.ndarray], int] | None],
-    name: str,
-    field: Field,
-    picks: np.ndarray | None,
-) -> torch.Tensor:
-    """Copies row by row: a shuffled batch has too few rows in each file for `np.take` to pay."""
-    if picks is not None:
-        field = Field(field.dtype, (picks.shape[1], *field.shape[1:]))
-    out = empty(field, len(found))
-    for slot, place in enumerate(found):
-        if place is None:
-            out[slot] = 0
-        elif picks is None:
-            out[slot] = place[0][name][place[1]]
-        else:
-            out[slot] = place[0][name][place[1], picks[slot]]
-    return as_tensor(out, field.dtype)

@@ -221,8 +221,8 @@ class Loader(DataLoader):
     ) -> Iterator[tuple[Plan, Any]]:
         """A node cache is filled for the same plans `again`, at most `ahead` steps in advance."""
         self._sizes.ranks.confirm()
-        own, self._sampler.plans = itertools.tee(plans)
-        batches = on_device(super().__iter__(), self._device)
+        own, plans = itertools.tee(plans)
+        batches = on_device(self._read(plans), self._device)
         # Its threads start after the workers are forked.
         world = self._sizes.ranks.world_size
         stager = (
@@ -236,6 +236,13 @@ class Loader(DataLoader):
         finally:
             if stager:
                 stager.close()
+
+    def _read(self, plans: Iterator[Plan]) -> Iterator[Columns]:
+        if not self.num_workers and not self.pin_memory:
+            # DataLoader would have nothing to do, and take a tenth of the time to do it.
+            return map(self.dataset.__getitem__, plans)
+        self._sampler.plans = plans
+        return super().__iter__()
 
     def _finish(self, plan: Plan, columns: Columns) -> Any:
         if self._numpy and not self._transforms:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from data_assets.runtime.gathering import Arrays
 from data_assets.store import tensors
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -20,7 +21,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 def arrays_of(path: str, data: np.ndarray) -> Any:
     """A chunk's tokens, or a latent file's fields."""
     if not path.endswith(".npy"):
-        return tensors.arrays(data)
+        return Arrays(tensors.arrays(data))
     head = io.BytesIO(data[:4096].tobytes())
     np.lib.format.read_magic(head)
     shape, _, dtype = np.lib.format.read_array_header_1_0(head)

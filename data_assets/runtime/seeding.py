@@ -36,13 +36,17 @@ def _batch() -> tuple[int, np.ndarray]:
         ) from None
 
 
-@contextmanager
-def making_batch(step: int, seeds: np.ndarray) -> Iterator[None]:
-    token = _BATCH.set((step, seeds))
-    try:
-        yield
-    finally:
-        _BATCH.reset(token)
+class making_batch:
+    """A class, since it runs for every batch and `contextmanager` costs several times as much."""
+
+    def __init__(self, step: int, seeds: np.ndarray) -> None:
+        self._batch = step, seeds
+
+    def __enter__(self) -> None:
+        self._token = _BATCH.set(self._batch)
+
+    def __exit__(self, *error: object) -> None:
+        _BATCH.reset(self._token)
 
 
 @contextmanager

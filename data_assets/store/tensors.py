@@ -35,6 +35,9 @@ DTYPES: dict[str, tuple[str, np.dtype]] = {
 }
 _CARRIERS = dict(DTYPES.values())
 
+META_DTYPES = {"bool": "bool", "int": "int64", "float": "float64"}
+"""The dtype in a batch of each kind of metadata that becomes a tensor."""
+
 
 class Field(NamedTuple):
     """One sample's tensor. In JSON it is the list `[dtype, shape]`."""
@@ -45,6 +48,13 @@ class Field(NamedTuple):
     @property
     def nbytes(self) -> int:
         return DTYPES[self.dtype][1].itemsize * math.prod(self.shape)
+
+
+def batch_key(asset: str, tensor: str) -> tuple[str, ...]:
+    """Where a batch has one of the tensors in an asset's files."""
+    if tensor.startswith(INPUT):
+        return "input", asset, tensor.removeprefix(INPUT)
+    return (asset,) if tensor == BARE else (asset, tensor)
 
 
 def header(fields: Mapping[str, Field], rows: int) -> tuple[bytes, list[str]]:

@@ -48,12 +48,6 @@ def item_of(key: str, values: Mapping[Any, Any], where: object) -> Item:
     return item
 
 
-def batch_key(asset: str, tensor: str) -> Key:
-    if tensor.startswith(INPUT):
-        return "input", asset, tensor.removeprefix(INPUT)
-    return (asset,) if tensor == BARE else (asset, tensor)
-
-
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
     flat.view(tensor.shape).copy_(tensor)

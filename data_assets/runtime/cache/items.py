@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from data_assets.runtime.gathering import Arrays
 from data_assets.runtime.maps import arrays_of
 from data_assets.store import Store, digest
 from data_assets.store.tensors import DTYPES, Field
@@ -102,8 +103,8 @@ class GroupRows(NamedTuple):
             for row in rows
         ]
 
-    def view(self, data: np.ndarray) -> dict[str, np.ndarray]:
-        arrays, offset = {}, 0
+    def view(self, data: np.ndarray) -> Arrays:
+        arrays, offset = Arrays(), 0
         for name, field in self.fields:
             shape = self.rows, *field.shape
             arrays[name] = np.ndarray(shape, DTYPES[field.dtype][1], data, offset)

@@ -15,15 +15,15 @@ from urllib.parse import unquote
 import torch
 from tensordict import TensorDict
 
-from data_assets.builders.exchange.items import Item, Key, batch_key, bytes_of, item_of
+from data_assets.builders.exchange.items import Item, Key, bytes_of, item_of
 from data_assets.builders.exchange.sources import local, read_text
 from data_assets.builders.exchange.stored import StoredSplit
 from data_assets.errors import DataAssetsError, listing
+from data_assets.store.tensors import META_DTYPES, batch_key
 
 TSV = "samples.tsv"
 JSON = ":json"
 """Ends the name of a column whose cells are JSON."""
-_NUMBERS = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}
 
 
 def read(source: str, tsv: str | None = None) -> Iterator[Item]:
@@ -44,7 +44,7 @@ def read(source: str, tsv: str | None = None) -> Iterator[Item]:
 
 def write(split: StoredSplit, folder: Path) -> None:
     zeros = _zeros(split)
-    texts = [name for name, kind in split.manifest["meta"].items() if kind not in _NUMBERS]
+    texts = [name for name, kind in split.manifest["meta"].items() if kind not in META_DTYPES]
     shaped = {key: zero.expand(split.samples, *zero.shape) for key, zero in zeros.items()}
     mapped = TensorDict(shaped, [split.samples]).memmap_like(folder)
     with ExitStack() as stack:
@@ -200,8 +200,8 @@ def _zeros(split: StoredSplit) -> dict[Key, torch.Tensor]:
         if not latents["required"]:
             zeros["present", asset] = torch.tensor(False)
     for name, kind in manifest["meta"].items():
-        if kind in _NUMBERS:
-            zeros["meta", name] = torch.zeros((), dtype=_NUMBERS[kind])
+        if kind in META_DTYPES:
+            zeros["meta", name] = torch.zeros((), dtype=getattr(torch, META_DTYPES[kind]))
     return zeros
 
 

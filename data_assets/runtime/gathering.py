@@ -1,0 +1,48 @@
+"""Copies a batch's rows out of mapped latent files, which is most of a loader's time."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from data_assets.runtime.batches import as_tensor
+from data_assets.store.tensors import DTYPES, Field
+
+# Past this, memory comes fresh from the kernel, where NumPy's huge pages are the cheaper.
+_MOST_JOINED = 16 << 20
+
+
+class Arrays(dict[str, np.ndarray]):
+    """The fields of one file."""
+
+    @cached_property
+    def flat(self) -> dict[str, memoryview]:
+        return {name: array.reshape(-1).view(np.uint8).data for name, array in self.items()}
+
+
+def gather(
+    files: Sequence[Arrays | None],
+    rows: Sequence[int],
+    name: str,
+    field: Field,
+    picks: np.ndarray | None,
+) -> torch.Tensor:
+    """One field of each file's row, or zeros for no file. `picks` are entries of its first axis.
+
+    It goes row by row: a shuffled batch has too few rows in each file for `np.take` to pay.
+    """
+    size, carrier = field.nbytes, DTYPES[field.dtype][1]
+    if picks is None and 0 < size * len(rows) <= _MOST_JOINED:
+        # NumPy takes as long to begin a copy as to make one of 16 KiB.
+        pieces = [
+            bytes(size) if file is None else file.flat[name][row * size : (row + 1) * size]
+            for file, row in zip(files, rows, strict=True)
+        ]
+        out = np.ndarray((len(rows), *field.shape), carrier, bytearray().join(pieces))
+        return as_tensor(out, field.dtype)
+    shape = field.shape if picks is None else (picks.shape[1], *field.shape[1:])
+    out = np.empty((len(rows), *shape), carrier)
+    for slot, (file, row) in enumerate(zip(files, rows, strict=True)):
+        out[slot] = 0 if file is None else file[name][row if picks is None else (row, picks[slot])]
+    return as_tensor(out, field.dtype)

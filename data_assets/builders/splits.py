@@ -18,6 +18,8 @@ def content_digest(sample: Sample, config: DatasetConfig) -> str:
 
     It must not go by what encoders read, or adding one would move samples between splits.
     """
+    if len(sample.members) == 1 and sample.members[0].extension in KINDS["text"]:
+        return sample.members[0].digest  # What the search below finds, for millions of documents.
     for kind in KINDS:
         if members := members_of(sample, kind):
             return Source(tuple(sorted(members, key=lambda member: member.digest))).digest

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import Any
 
 from data_assets.shards.samples import Member, Sample, Wanted, named
 from data_assets.store import checksum
 
 _ID = "id"
+_to_json = json.JSONEncoder(default=str).encode
 
 
 def text_fields(fields: Collection[str], wanted: Wanted) -> list[str]:
@@ -15,10 +17,11 @@ def text_fields(fields: Collection[str], wanted: Wanted) -> list[str]:
     return [field for name in wanted.texts if (field := named(name, fields)) in fields]
 
 
-def meta_fields(fields: Collection[str], wanted: Wanted) -> list[str]:
+@lru_cache(64)
+def meta_fields(fields: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[str, ...]:
     """The fields that the config uses. The others may be most of the file, and are left there."""
-    names = (one for name in (_ID, *wanted.meta) for one in (name, name.partition(".")[0]))
-    return [*dict.fromkeys(field for name in names if (field := named(name, fields)) in fields)]
+    names = (one for name in (_ID, *wanted) for one in (name, name.partition(".")[0]))
+    return (*dict.fromkeys(field for name in names if (field := named(name, fields)) in fields),)
 
 
 def to_bytes(text: str | bytes) -> bytes:
@@ -36,11 +39,11 @@ def sample_of(
 ) -> Sample:
     """Its key is the record's `id`, or else its number."""
     key = given if type(given := record.get(named(_ID, record))) in (str, int) else number
-    meta = {field: record[field] for field in meta_fields(record, wanted)}
+    meta = {field: record[field] for field in meta_fields(tuple(record), wanted.meta)}
     sample = Sample(
         str(key).encode("utf-8", "backslashreplace").decode(),
         members,
-        json.dumps(meta, default=str) if meta else "{}",
+        _to_json(meta) if meta else "{}",
     )
     if wanted.texts and not members:
         if found := text_fields(record, wanted):

@@ -1,18 +1,17 @@
 """JSON as users save it, and within the limits: whole values, and files of one to a line."""
 
 import codecs
-import io
 import json
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
+
+from pydantic_core import from_json
 
 from data_assets.errors import Rejected
 from data_assets.shards.limits import Limits, OverLimit
 from data_assets.shards.samples import BrokenShard
 
-_BLANK = " \t\r\n"
-_BOM = codecs.BOM_UTF8.decode("latin-1")
-_UTF16_BOMS = ("\xff\xfe", "\xfe\xff")
+_BLOCK = 1 << 16
 
 
 class NotUtf8(Rejected):
@@ -48,7 +47,10 @@ def parse(data: bytes, size: int, limits: Limits) -> Any:
 
 
 def loads(data: bytes) -> Any:
-    return json.loads(data.removeprefix(codecs.BOM_UTF8).decode())
+    try:
+        return from_json(data, cache_strings="keys")
+    except ValueError:  # json is slower, but accepts more, and its errors say more.
+        return json.loads(data.removeprefix(codecs.BOM_UTF8).decode())
 
 
 def parse_object(line: Line, limits: Limits) -> dict[str, Any]:
@@ -59,23 +61,23 @@ def parse_object(line: Line, limits: Limits) -> dict[str, Any]:
 
 def lines(stream: BinaryIO, limits: Limits) -> Iterator[Line]:
     """The lines that are not blank. They end in LF, CRLF or CR."""
-    # Latin-1 has a character for each byte, so one bad line spoils no other and offsets are exact.
-    with io.TextIOWrapper(stream, "latin-1", newline="") as text:
-        most, number, offset, last = limits.document_bytes, 0, 0, ""
-        while line := text.readline(most + 2):
-            if not offset and line.startswith(_UTF16_BOMS):
-                raise BrokenShard("is UTF-16, not UTF-8. Save it as UTF-8.")
-            start, content = offset, line.rstrip("\r\n")
-            if (last, line) != ("\r", "\n"):  # The read of a long line can stop inside its CRLF.
-                number += 1
-            offset += len(line)
-            if len(content) > most:
-                while not line.endswith(("\r", "\n")) and (line := text.readline(1 << 20)):
-                    offset += len(line)
-                yield Line(number, start, offset - start, b"")
-            elif content.removeprefix(_BOM).strip(_BLANK):
-                yield Line(number, start, len(content), content.encode("latin-1"))
-            last = line[-1:]
+    most, number, offset = limits.document_bytes, 0, 0
+    rest, dropped = stream.read(_BLOCK), 0
+    if rest.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise BrokenShard("is UTF-16, not UTF-8. Save it as UTF-8.")
+    while rest:
+        block = stream.read(max(_BLOCK, len(rest)))
+        found = (rest + block).splitlines(keepends=True)
+        rest = found.pop() if block else b""  # It may go on, if only with the LF of a CRLF.
+        for line in found:
+            number, size, content = number + 1, dropped + len(line), line.rstrip(b"\r\n")
+            if dropped or len(content) > most:
+                yield Line(number, offset, size, b"")
+            elif content.removeprefix(codecs.BOM_UTF8).strip(b" \t"):
+                yield Line(number, offset, len(content), content)
+            offset, dropped = offset + size, 0
+        if len(rest) > most + 2:
+            rest, dropped = rest[-2:], dropped + len(rest) - 2
 
 
 def _descend(value: Any, most: int) -> None:
@@ -83,5 +85,6 @@ def _descend(value: Any, most: int) -> None:
     for _ in range(most):
         children = (one.values() if isinstance(one, dict) else one for one in level)
         level = [child for some in children for child in some if isinstance(child, dict | list)]
-    if level:
-        raise RecursionError
+        if not level:
+            return
+    raise RecursionError

@@ -36,7 +36,7 @@ def scan(shard: Shard, wanted: Wanted) -> Scan:
             groups = map(table.metadata.row_group, range(table.num_row_groups))
             declared = sum(group.total_byte_size for group in groups)
             require_ratio(declared, shard.file.size, wanted.limits)
-            rows = _rows(table, list(ends), corpus.meta_fields(unread, wanted))
+            rows = _rows(table, list(ends), corpus.meta_fields(tuple(unread), wanted.meta))
             for number, (texts, meta) in enumerate(rows, 1):
                 members = []
                 for field, text in texts.items():

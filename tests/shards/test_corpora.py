@@ -4,12 +4,17 @@ import gzip
 import io
 import json
 import random
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from data_assets.errors import DataAssetsError
+from data_assets.shards import json_text
+from data_assets.shards.limits import Limits
 from data_assets.shards.samples import BrokenShard
 from data_assets.storage.local import LocalStorage
 from tests.shards.indexing import Indexed
@@ -90,6 +95,50 @@ def test_the_limit_on_a_line_is_exact(workspace, ending):
     assert kept == [8, 1] and list(found.samples) == list("123456")
     assert all('raise "document_bytes"' in problem for problem in found.problems.values())
     assert not Indexed(workspace.root / "data/c.jsonl").problems
+
+
+@given(st.text("a \r\n", max_size=40), st.integers(1, 9), st.integers(1, 6))
+def test_lines_do_not_depend_on_where_blocks_end(text, block, most):
+    expected, offset = [], 0
+    for number, line in enumerate(text.encode().splitlines(keepends=True), 1):
+        if len(content := line.rstrip(b"\r\n")) > most:
+            expected.append((number, offset, len(line), b""))
+        elif content.strip():
+            expected.append((number, offset, len(content), content))
+        offset += len(line)
+    with mock.patch.object(json_text, "_BLOCK", block):
+        found = json_text.lines(io.BytesIO(text.encode()), Limits(document_bytes=most))
+        assert list(found) == expected
+
+
+PIECES = [
+    *'{}[]",:.-+e01 \t\f\\é',
+    '"a"',
+    "\\u0041",
+    "\\ud83d",
+    "\\ude42",
+    "null",
+    "NaN",
+    "Infinity",
+]
+VALUES = st.recursive(
+    st.none() | st.integers() | st.floats() | st.text(st.characters()),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+)
+
+
+@given(VALUES.map(json.dumps) | st.lists(st.sampled_from(PIECES), max_size=6).map("".join))
+@example('{"a": 1, "b": -0, "a": [-0.0, 1e999, 1E-999, 0.1000000000000000055511151231257827]}')
+@example(f"[{'9' * 40}, {'[' * 300}{']' * 300}]")
+@example("9" * 4301)
+def test_json_is_read_as_python_reads_it(text):
+    def outcome(loads, given):
+        try:
+            return repr(loads(given))
+        except ValueError as error:
+            return str(error)
+
+    assert outcome(json_text.loads, text.encode()) == outcome(json.loads, text)
 
 
 def test_utf16_is_named(workspace):

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 from pydantic import BaseModel
@@ -12,10 +12,12 @@ from pydantic import BaseModel
 from data_assets.builders.config import DatasetConfig
 from data_assets.builders.config.launcher import LauncherConfig
 from data_assets.builders.config.schema import TOKENS
+from data_assets.builders.cores import each_shard
 from data_assets.builders.progress import Progress
 from data_assets.builders.project import Project
 from data_assets.builders.recipes import Recipe, latent_recipe, tokens_recipe
 from data_assets.builders.selection import selection_key, summarize, wanted_by
+from data_assets.errors import DataAssetsError
 from data_assets.shards.discover import discover
 from data_assets.shards.formats import is_corpus
 from data_assets.shards.index import index_shard, iter_index
@@ -96,20 +98,22 @@ class Build(BaseModel):
         wanted = set(range(self.config.partitions) if partitions is None else partitions)
         shards = [shard for shard in self.shards if self.partition_of(shard.name) in wanted]
         progress = Progress(log.info, len(shards), f"shards of {self.dataset} indexed")
-
-        def visit(shard: Shard) -> Indexed | str:
-            result = self._visit(shard)
-            progress.advance()
-            return result
-
         survey = Survey([], {})
         threads = max((storage_for(shard.file.url).concurrency for shard in shards), default=1)
-        for shard, result in zip(shards, self.store.each(visit, shards, threads), strict=True):
+        each = partial(self.store.each, at_least=threads)
+        results = each_shard(self, _indexer, shards, progress, each)
+        for shard, result in zip(shards, results, strict=True):
             if isinstance(result, Indexed):
                 survey.indexed.append(result)
             else:
                 survey.broken[shard.name] = result
         return survey
+
+    def indexed(self, shard: Shard) -> Indexed:
+        """Of a shard that a survey has found whole."""
+        if isinstance(result := self._visit(shard), str):
+            raise DataAssetsError(result)
+        return result
 
     def address(self, indexed: Indexed, asset: str) -> str:
         """Where the part lies, or is to lie."""
@@ -201,3 +205,7 @@ class Build(BaseModel):
         inputs = self.store.ensure(address, summarize_inputs)["inputs"]
         warnings = [f"{shard.name} {warning}" for warning in index["warnings"]]
         return Indexed(shard, index["index"], index["samples"], warnings, inputs, index["files"])
+
+
+def _indexer(build: Build) -> Callable[[Shard], Indexed | str]:
+    return build._visit

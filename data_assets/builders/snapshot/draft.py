@@ -2,16 +2,18 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 from data_assets.builders.build import Build, Indexed
 from data_assets.builders.config.schema import asset_path
+from data_assets.builders.cores import each_shard
 from data_assets.builders.progress import Progress
 from data_assets.builders.snapshot.rows import Parts, rows_address, write_rows
 from data_assets.builders.splits import requested_splits
 from data_assets.errors import DataAssetsError, listing
+from data_assets.shards.samples import Shard
 from data_assets.store import Record
 from data_assets.store.snapshots import SPLITS
 
@@ -71,11 +73,17 @@ def draft_snapshot(build: Build, log: logging.Logger = _LOG) -> Draft:
                 f"partitions first. It lacks:{listing(one.shard.name for one in missing)}"
             )
     progress = Progress(log.info, len(survey.indexed), f"shards of {build.dataset} split")
-    shards = build.store.each(partial(_draft_shard, build, progress), survey.indexed)
+    whole = [one.shard for one in survey.indexed]
+    shards = each_shard(build, _drafter, whole, progress, build.store.each)
     return Draft(build, shards, survey.broken)
 
 
-def _draft_shard(build: Build, progress: Progress, indexed: Indexed) -> ShardDraft:
+def _drafter(build: Build) -> Callable[[Shard], ShardDraft]:
+    return partial(_draft_shard, build)
+
+
+def _draft_shard(build: Build, shard: Shard) -> ShardDraft:
+    indexed = build.indexed(shard)
     assets = [asset for asset, read in indexed.inputs.items() if read["samples"]]
     parts = dict.fromkeys(indexed.inputs) | {name: build.part(indexed, name) for name in assets}
     address = rows_address(indexed, build.config, parts)
@@ -83,5 +91,4 @@ def _draft_shard(build: Build, progress: Progress, indexed: Indexed) -> ShardDra
         address, lambda: write_rows(build.store, indexed, build.config, parts)
     )
     records = [*(build.address(indexed, asset) for asset in assets), address]
-    progress.advance()
     return ShardDraft(indexed, parts, rows, records)

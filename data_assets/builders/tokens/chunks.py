@@ -1,9 +1,10 @@
 """Writes the chunk of each shard that lacks one."""
 
 import logging
+import os
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -11,15 +12,17 @@ import pyarrow as pa
 
 from data_assets.builders.build import Build, Indexed
 from data_assets.builders.config.schema import TOKENS
+from data_assets.builders.cores import each_shard
 from data_assets.builders.media.text import decode_text, require_document, require_text
 from data_assets.builders.progress import Progress
 from data_assets.builders.recipes import require_unchanged
 from data_assets.builders.selection import chunk_order, selector
-from data_assets.builders.tokens.tokenizer import DocumentTokenizer
+from data_assets.builders.tokens.tokenizer import Disagreement, DocumentTokenizer
 from data_assets.errors import Rejected
 from data_assets.shards.formats import is_corpus, member_reader
 from data_assets.shards.index import iter_index
 from data_assets.shards.limits import OverLimit
+from data_assets.shards.samples import Shard
 from data_assets.store import Record
 
 _BATCH_CHARACTERS, _BATCH_DOCUMENTS = 1 << 20, 4096
@@ -34,17 +37,34 @@ class _Document(NamedTuple):
 
 def tokenize_missing(build: Build, shards: Sequence[Indexed], log: logging.Logger) -> list[Indexed]:
     """Returns the shards that had to be tokenized."""
-    missing, recipe = build.missing(shards, TOKENS), build.recipes[TOKENS]
-    if not missing or recipe.tokenizer is None:
+    if not (missing := build.missing(shards, TOKENS)):
         return []
+    progress = Progress(log.info, len(missing), f"shards of {build.dataset} tokenized")
+    parts = each_shard(build, _chunk_writer, [one.shard for one in missing], progress)
+    if doubted := [one for one, part in zip(missing, parts, strict=True) if "disputed" in part]:
+        log.warning(
+            f"gigatoken and tokenizers disagree on {doubted[0].shard.name}, so tokenizers has "
+            "done that shard alone. Of the other shards only samples were compared."
+        )
+    return missing
+
+
+def _chunk_writer(build: Build) -> Callable[[Shard], Record]:
+    recipe = build.recipes[TOKENS]
+    assert recipe.tokenizer
     tokenizer = DocumentTokenizer(recipe.tokenizer, recipe.identity["eos"])
     require_unchanged(recipe, build.root, build.store)
-    progress = Progress(log.info, len(missing), f"shards of {build.dataset} tokenized")
-    for indexed in missing:
-        record = _write_chunk(build, indexed, tokenizer)
-        build.store.commit(build.address(indexed, TOKENS), record)
-        progress.advance()
-    return missing
+
+    def chunk_of(shard: Shard) -> Record:
+        if record := build.part(indexed := build.indexed(shard), TOKENS):
+            return record
+        try:
+            record = _write_chunk(build, indexed, tokenizer)
+        except Disagreement:
+            record = _write_chunk(build, indexed, tokenizer) | {"disputed": True}
+        return build.store.commit(build.address(indexed, TOKENS), record)
+
+    return chunk_of
 
 
 def _write_chunk(build: Build, indexed: Indexed, tokenizer: DocumentTokenizer) -> Record:
@@ -53,16 +73,16 @@ def _write_chunk(build: Build, indexed: Indexed, tokenizer: DocumentTokenizer) -
     offsets, lengths, starts = np.zeros((3, indexed.samples), np.int64)
     hashes, unsplit = np.zeros(indexed.samples, np.uint64), np.zeros(indexed.samples, bool)
 
-    with store.scratch_file() as scratch, scratch.open("w+b") as spool:
+    with store.scratch_file() as scratch, scratch.open("w+b", 1 << 20) as spool:
         for batch in _batches(build, indexed, reasons):
             encoded = tokenizer.encode([document.text for document in batch])
             for (position, place, _), ids in zip(batch, encoded, strict=True):
                 hashes[position], unsplit[position] = max(place, 0), place < 0
-                if ids is None:
+                if not ids:
                     reasons[position] = "its text is empty: the tokenizer finds no token in it"
                 else:
-                    offsets[position], lengths[position] = spool.tell(), len(ids)
-                    spool.write(ids.data)
+                    offsets[position], lengths[position] = spool.tell(), len(ids) // width
+                    spool.write(ids)
         order = np.lexsort((hashes, unsplit))
         order = order[lengths[order] > 0]
         starts[order] = np.cumsum(lengths[order]) - lengths[order]
@@ -71,9 +91,9 @@ def _write_chunk(build: Build, indexed: Indexed, tokenizer: DocumentTokenizer) -
             shape = (int(lengths.sum()),)
             header = {"descr": tokenizer.dtype.str, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
-            for position in order:
-                spool.seek(offsets[position])
-                file.write(spool.read(lengths[position] * width))
+            spool.flush()
+            for offset, size in zip(offsets[order], lengths[order] * width, strict=True):
+                file.write(os.pread(spool.fileno(), size, offset))
 
         chunk, chunk_size = store.add_file(".npy", write)
 
@@ -115,7 +135,7 @@ def _batches(
                     else:
                         text = require_text(source.value)
                         require_document(len(text.encode()), config.limits)
-                    if not text.strip():
+                    if not text or text.isspace():
                         raise Rejected("is empty")
                 except Rejected as reason:
                     reasons[position] = f"its text {reason}"

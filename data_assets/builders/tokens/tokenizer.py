@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,22 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
 from data_assets.builders.models import TOKENIZER_FILES, Model, tokenizer_paths
+from data_assets.builders.tokens.byte_level import ByteLevel, Spec
 from data_assets.errors import DataAssetsError, choices
 
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_CHECKED_CHARACTERS = 1000
+
+
+class Disagreement(Exception):
+    """gigatoken gave other ids than `tokenizers`. It is not used again; redo what it has done."""
 
 
 class DocumentTokenizer:
     def __init__(self, model: Model, eos: str | None) -> None:
         try:
-            spec, settings = _read_files(model)
-            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
+            text, settings = _read_files(model)
+            tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # tokenizers raises Exception itself.
             raise DataAssetsError(
                 f'Cannot load the tokenizer "{model.name}": {error}. It needs a tokenizer.json, '
@@ -32,18 +39,34 @@ class DocumentTokenizer:
         self.eos = _eos_id(tokenizer, eos or settings.get("eos_token"), suffix, model.name)
         self.vocab_size: int = max(tokenizer.get_vocab().values()) + 1
         self.dtype = np.dtype(np.uint16 if self.vocab_size <= 1 << 16 else np.uint32)
-        self._tokenizer = _without_special_tokens(tokenizer, self.eos)
+        spec = json.loads(tokenizer.to_str())
+        changed = _disarm_special_tokens(spec, self.eos) | _drop_dropout(spec)
+        self._plain = tokenizers.Tokenizer.from_str(json.dumps(spec)) if changed else tokenizer
+        self._plain.encode_special_tokens = True
+        self.fast: ByteLevel | None = None
+        with suppress(RuntimeError):
+            self.fast = ByteLevel(spec)
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray | None]:
-        """Each document's ids, or None for one that has no tokens."""
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [
-            np.array([*self._prefix, *ids, self.eos], self.dtype) if (ids := each.ids) else None
-            for each in encodings
-        ]
+    def encode(self, texts: Sequence[str]) -> list[bytes]:
+        """Each document's ids, as `dtype`; none at all for one that has no tokens."""
+        found = [self.fast.encode(text) if self.fast else None for text in texts]
+        self._cross_check(texts)
+        left = [text for text, ids in zip(texts, found, strict=True) if ids is None]
+        plain = iter(self._plain.encode_batch_fast(left, add_special_tokens=False))
+        start, end = (np.array(ids, self.dtype).tobytes() for ids in (self._prefix, [self.eos]))
+        arrays = (np.array(next(plain).ids if ids is None else ids, self.dtype) for ids in found)
+        return [b"".join((start, ids.data, end)) if len(ids) else b"" for ids in arrays]
+
+    def _cross_check(self, texts: Sequence[str]) -> None:
+        sample = texts[0][:_CHECKED_CHARACTERS] if texts else ""
+        if not self.fast or (ids := self.fast.encode(sample)) is None:
+            return
+        if ids.tolist() != self._plain.encode(sample, add_special_tokens=False).ids:
+            self.fast = None
+            raise Disagreement
 
 
-def _read_files(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read_files(model: Model) -> tuple[str, dict[str, Any]]:
     if model.revision is None:
         paths = tokenizer_paths(model.path)
     else:
@@ -61,7 +84,7 @@ def _read_files(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
                     raise
     spec, *optional = map(Path, paths)
     settings = [json.loads(path.read_bytes()) for path in optional if path.exists()]
-    return json.loads(spec.read_bytes()), settings[0] if settings else {}
+    return spec.read_text("utf-8-sig"), settings[0] if settings else {}
 
 
 def _template(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -93,19 +116,21 @@ def _eos_id(tokenizer: Any, named: Any, suffix: list[int], model: str) -> int:
     return found
 
 
-def _without_special_tokens(tokenizer: Any, eos: int) -> Any:
-    """A tokenizer for which a special token's spelling in a document is ordinary text."""
-    spec = json.loads(tokenizer.to_str())
-    if spec["model"]["type"] == "BPE":
-        spec["model"]["dropout"] = None  # It would give other ids on each run.
+def _disarm_special_tokens(spec: Spec, eos: int) -> bool:
+    """Makes a special token's spelling in a document ordinary text. Says if that took a change."""
+    ends = [token for token in spec["added_tokens"] if token["id"] == eos and not token["special"]]
+    for token in ends:
+        token["special"] = True
+    if spec["model"]["type"] != "Unigram":
+        return bool(ends)
+    # Its vocabulary holds the special tokens as pieces, which match like any other.
+    pieces = spec["model"]["vocab"]
     for token in spec["added_tokens"]:
-        token["special"] |= token["id"] == eos
-    if spec["model"]["type"] == "Unigram":
-        # Its vocabulary holds the special tokens as pieces, which match like any other.
-        pieces = spec["model"]["vocab"]
-        for token in spec["added_tokens"]:
-            if token["special"] and token["id"] < len(pieces):
-                token["content"] = pieces[token["id"]][0] = token["content"] + " \0"
-    plain = tokenizers.Tokenizer.from_str(json.dumps(spec))
-    plain.encode_special_tokens = True
-    return plain
+        if token["special"] and token["id"] < len(pieces):
+            token["content"] = pieces[token["id"]][0] = token["content"] + " \0"
+    return True
+
+
+def _drop_dropout(spec: Spec) -> bool:
+    """It would give other ids on each run."""
+    return spec["model"].pop("dropout", None) is not None

@@ -207,5 +207,5 @@ class Build(BaseModel):
         return Indexed(shard, index["index"], index["samples"], warnings, inputs, index["files"])
 
 
-def _indexer(build: Build) -> Callable[[Shard], Indexed | str]:
+def _indexer(build: Build, cores: int) -> Callable[[Shard], Indexed | str]:
     return build._visit

@@ -26,7 +26,7 @@ import os, pathlib, time
 from data_assets.errors import DataAssetsError
 from data_assets.store import digest
 
-def task(build):
+def task(build, cores):
     reached = pathlib.Path(build.root, "reached")
 
     def make(shard):

@@ -12,7 +12,7 @@ from data_assets.shards.samples import Shard
 from data_assets.storage import Entry
 
 
-def main(module: str, task: str) -> None:
+def main(module: str, task: str, cores: str) -> None:
     lines = queue.SimpleQueue[bytes]()
 
     def listen() -> None:
@@ -25,7 +25,7 @@ def main(module: str, task: str) -> None:
     threading.Thread(target=listen, daemon=True).start()
     answers, sys.stdout = sys.stdout, sys.stderr
     build = Build.model_validate(json.loads(lines.get()) | {"shards": []})
-    work = getattr(importlib.import_module(module), task)(build)
+    work = getattr(importlib.import_module(module), task)(build, int(cores))
     while True:
         print(file=answers, flush=True)
         name, file, sidecar = json.loads(lines.get())

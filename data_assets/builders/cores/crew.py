@@ -22,8 +22,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-Task = Callable[["Build"], Callable[[Shard], T]]
-"""A module's function. The one that it returns keeps its work in the store, and looks there."""
+Task = Callable[["Build", int], Callable[[Shard], T]]
+"""A module's function, which each process calls once, with the number of cores that are its own.
+
+It returns the work on a shard, which must keep its result in the store, and look there first.
+"""
 
 _BYTES_FOR_A_PROCESS = 8 << 20
 # One more helper starts at each tick, unless shards go by as fast as finished ones do.
@@ -47,7 +50,7 @@ def each_shard(
         return result
 
     try:
-        work = task(build)
+        work = task(build, crew.cores_each)
         return list(each(visit, range(len(shards))))
     finally:
         crew.dismiss()
@@ -67,10 +70,11 @@ class _Crew:
         self._helpers: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
         self._lock, self._over = threading.Lock(), threading.Event()
         sizes = [shard.file.size for shard in shards]
-        shares = round(sum(sizes) / max(_BYTES_FOR_A_PROCESS, *sizes, 1))
+        shares = round(sum(sizes) / max(_BYTES_FOR_A_PROCESS, *sizes, 0))
         # A dry run's store lives in this process alone.
         shared = build.store.storage is storage_for(build.store.root)
-        self._processes = min(_core_count(), shares) if shared else 1
+        self._processes = min(_core_count(), shares) if shared and shares else 1
+        self.cores_each = _core_count() // self._processes
         self._recruiter = threading.Thread(target=self._recruit, daemon=True)
         self._recruiter.start()
 
@@ -96,10 +100,10 @@ class _Crew:
             seen = self._front
 
     def _start_helper(self) -> None:
-        threads = str(_core_count() // self._processes)
+        task, cores = (self._task.__module__, self._task.__name__), str(self.cores_each)
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __package__, self._task.__module__, self._task.__name__],
-            env=os.environ | {"RAYON_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1"},
+            [sys.executable, "-P", "-m", __package__, *task, cores],
+            env=os.environ | {"RAYON_NUM_THREADS": cores, "OPENBLAS_NUM_THREADS": "1"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -78,7 +78,7 @@ def draft_snapshot(build: Build, log: logging.Logger = _LOG) -> Draft:
     return Draft(build, shards, survey.broken)
 
 
-def _drafter(build: Build) -> Callable[[Shard], ShardDraft]:
+def _drafter(build: Build, cores: int) -> Callable[[Shard], ShardDraft]:
     return partial(_draft_shard, build)
 
 

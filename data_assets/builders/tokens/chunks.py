@@ -49,10 +49,10 @@ def tokenize_missing(build: Build, shards: Sequence[Indexed], log: logging.Logge
     return missing
 
 
-def _chunk_writer(build: Build) -> Callable[[Shard], Record]:
+def _chunk_writer(build: Build, cores: int) -> Callable[[Shard], Record]:
     recipe = build.recipes[TOKENS]
     assert recipe.tokenizer
-    tokenizer = DocumentTokenizer(recipe.tokenizer, recipe.identity["eos"])
+    tokenizer = DocumentTokenizer(recipe.tokenizer, recipe.identity["eos"], parallel=cores > 1)
     require_unchanged(recipe, build.root, build.store)
 
     def chunk_of(shard: Shard) -> Record:

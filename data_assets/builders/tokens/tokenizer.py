@@ -1,7 +1,7 @@
 """A Hugging Face tokenizer, set up to turn whole documents into ids with exactly one EOS."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from data_assets.errors import DataAssetsError, choices
 
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _CHECKED_CHARACTERS = 1000
+_CACHED_WORDS = 200_000
 
 
 class Disagreement(Exception):
@@ -24,7 +25,7 @@ class Disagreement(Exception):
 
 
 class DocumentTokenizer:
-    def __init__(self, model: Model, eos: str | None) -> None:
+    def __init__(self, model: Model, eos: str | None, parallel: bool = True) -> None:
         try:
             text, settings = _read_files(model)
             tokenizer = tokenizers.Tokenizer.from_str(text)
@@ -42,7 +43,9 @@ class DocumentTokenizer:
         spec = json.loads(tokenizer.to_str())
         changed = _disarm_special_tokens(spec, self.eos) | _drop_dropout(spec)
         self._plain = tokenizers.Tokenizer.from_str(json.dumps(spec)) if changed else tokenizer
-        self._plain.encode_special_tokens = True
+        self._plain.encode_special_tokens, self._parallel = True, parallel
+        if resize_cache := getattr(self._plain.model, "_resize_cache", None):
+            resize_cache(_CACHED_WORDS)
         self.fast: ByteLevel | None = None
         with suppress(RuntimeError):
             self.fast = ByteLevel(spec)
@@ -52,16 +55,22 @@ class DocumentTokenizer:
         found = [self.fast.encode(text) if self.fast else None for text in texts]
         self._cross_check(texts)
         left = [text for text, ids in zip(texts, found, strict=True) if ids is None]
-        plain = iter(self._plain.encode_batch_fast(left, add_special_tokens=False))
+        plain = self._encode_plainly(left)
         start, end = (np.array(ids, self.dtype).tobytes() for ids in (self._prefix, [self.eos]))
-        arrays = (np.array(next(plain).ids if ids is None else ids, self.dtype) for ids in found)
+        arrays = (np.array(next(plain) if ids is None else ids, self.dtype) for ids in found)
         return [b"".join((start, ids.data, end)) if len(ids) else b"" for ids in arrays]
+
+    def _encode_plainly(self, texts: list[str]) -> Iterator[list[int]]:
+        # A batch of one stays on this thread, which takes a fifth less CPU time.
+        for batch in [texts] if self._parallel else ([text] for text in texts):
+            for encoding in self._plain.encode_batch_fast(batch, add_special_tokens=False):
+                yield encoding.ids
 
     def _cross_check(self, texts: Sequence[str]) -> None:
         sample = texts[0][:_CHECKED_CHARACTERS] if texts else ""
         if not self.fast or (ids := self.fast.encode(sample)) is None:
             return
-        if ids.tolist() != self._plain.encode(sample, add_special_tokens=False).ids:
+        if ids.tolist() != next(self._encode_plainly([sample])):
             self.fast = None
             raise Disagreement
 

@@ -50,8 +50,9 @@ def saved(folder, firsts=BYTES, added=(), model=None, **parts):
 
 
 def both(path):
-    fast = DocumentTokenizer(Model(path, "", None, ""), None)
-    (plain := copy.copy(fast)).fast = None
+    fast = DocumentTokenizer(Model(path, "", None, ""), None, parallel=False)
+    plain = copy.copy(fast)
+    plain.fast, plain._parallel = None, True
     return fast, plain
 
 

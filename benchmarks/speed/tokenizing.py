@@ -27,8 +27,9 @@ class Work(NamedTuple):
     """Paths are text, to pass through JSON."""
 
     shards: str
+    """Figures are for all of these."""
     shared: str
-    """The first of these shards, which datatrove does too."""
+    """The first few of them, which every contender does."""
     least: str
     """Next to nothing: a command on these takes its start-up."""
     tokenizer: str
@@ -63,8 +64,8 @@ def stages(setup: Setup) -> Iterator[Stage]:
     steady = Contender(f"{OURS}, start-up apart", ours, gpt2 | {"figure": "steady"})
     yield Stage(
         "tokenizing, GPT-2",
-        f"{_megabytes(corpus):,.3g} MB of real text, the whole command; "
-        f"datatrove's time is scaled up from {_megabytes(few):.2g} MB, all but its start-up",
+        f"{_megabytes(corpus):.3g} MB of real text as JSON Lines, the whole command; "
+        f"datatrove's time is scaled up from {_megabytes(few):.3g} MB, all but its start-up",
         "MB/s",
         [
             Contender(OURS, ours, gpt2 | {"figure": "rate"}, None if setup.tiny else corpus),
@@ -73,12 +74,12 @@ def stages(setup: Setup) -> Iterator[Stage]:
         ],
         [Goal(10, (PEER,))],
     )
-    t5 = work("google-t5/t5-small", "</s>", more, more) | {"figure": "rate"}
+    t5 = work("google-t5/t5-small", "</s>", str(corpus), more) | {"figure": "rate"}
     yield Stage(
         "tokenizing, T5",
-        f"{_megabytes(more):.2g} MB of the same text, the whole command",
+        f"the same; both times are scaled up from {_megabytes(more):.3g} MB, all but start-up",
         "MB/s",
-        [Contender(OURS, ours, t5), Contender(PEER, datatrove, t5, peer=True)],
+        [Contender(OURS, ours, t5 | {"scaled": True}), Contender(PEER, datatrove, t5, peer=True)],
         [Goal(1, (PEER,))],
     )
     if setup.tiny:  # The rest would run the same commands again.
@@ -90,7 +91,7 @@ def stages(setup: Setup) -> Iterator[Stage]:
     yield Stage("tokenizing, cores busy", "GPT-2, start-up apart", "%", busy, timed=False)
 
 
-def ours(work: list[str], figure: str) -> Trial:
+def ours(work: list[str], figure: str, scaled: bool = False) -> Trial:
     job = Work(*work)
 
     def run(shards: str) -> np.ndarray:
@@ -112,7 +113,8 @@ def ours(work: list[str], figure: str) -> Trial:
                 for row in store.read_table(shard["rows"]).to_pylist():
                     yield chunk[row["token_start"] : row["token_stop"]]
 
-    return Trial(partial(_figure, figure, job, run, job.shards), lambda: _digest(documents()))
+    done = job.shared if scaled else job.shards
+    return Trial(partial(_figure, figure, job, run, done), lambda: _digest(documents()))
 
 
 def datatrove(work: list[str], figure: str) -> Trial:

@@ -42,7 +42,8 @@ def _real_model(setup: Setup) -> Stage:
 
 def _light_model(setup: Setup) -> Stage:
     shards, work = photo_shards(setup, 8 if setup.tiny else 48)
-    latent = vit_latent(48 if setup.tiny else 224, 4, patch=16, width=64, layers=0, outputs=64)
+    # At these sizes the crop starts on a whole pixel, so all contenders cut the same one.
+    latent = vit_latent(48 if setup.tiny else 240, 4, patch=16, width=64, layers=0, outputs=64)
     arguments = {"shards": shards, "latent": latent}
     cores = os.cpu_count() or 1
     workers = ({"num_workers": cores}, {"num_workers": 2 * cores})[: 1 if setup.tiny else 2]

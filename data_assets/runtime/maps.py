@@ -1,7 +1,6 @@
 """Memory maps that hold no descriptor, and the arrays in them."""
 
 import ctypes
-import io
 import mmap
 import os
 import weakref
@@ -20,12 +19,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 def arrays_of(path: str, data: np.ndarray) -> Any:
     """A chunk's tokens, or a latent file's fields."""
-    if not path.endswith(".npy"):
-        return Arrays(tensors.arrays(data))
-    head = io.BytesIO(data[:4096].tobytes())
-    np.lib.format.read_magic(head)
-    shape, _, dtype = np.lib.format.read_array_header_1_0(head)
-    return np.frombuffer(data, dtype, shape[0], head.tell())
+    return tensors.tokens(data) if path.endswith(".npy") else Arrays(tensors.arrays(data))
 
 
 def map_descriptor(descriptor: int, name: str) -> np.ndarray:

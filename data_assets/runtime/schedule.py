@@ -213,13 +213,15 @@ class TrainSchedule:
 
     def _share(self, progress: Progress, draws: tuple[Draw, ...]) -> tuple[np.ndarray, np.ndarray]:
         """The stream and position of each of this rank's rows, from a batch sorted by lane."""
+        if len(draws) == 1:
+            ((source, bucket, count),) = draws
+            first = progress.positions[source][bucket]
+            own = first + by_lane(first % self.lanes, count, self.lanes)[self.sizes.share(count)]
+            return np.array([source << 32 | bucket]).repeat(len(own)), own
         counts = [draw.samples for draw in draws]
         firsts = [progress.positions[source][bucket] for source, bucket, _ in draws]
         streams = [source << 32 | bucket for source, bucket, _ in draws]
         share = self.sizes.share(sum(counts))
-        if len(draws) == 1:
-            offsets = by_lane(firsts[0] % self.lanes, counts[0], self.lanes)[share]
-            return np.full(len(offsets), streams[0]), firsts[0] + offsets
         runs = [np.arange(first, first + n) for first, n in zip(firsts, counts, strict=True)]
         positions = np.concatenate(runs)
         own = np.argsort(lane_of(positions, self.lanes), kind="stable")[share]

@@ -60,10 +60,10 @@ class Tokens(Dataset):
         self._dtype, self._shift, self._with_documents = tokenizer["dtype"], shift, documents
         spans = split.table("spans")
         shards, starts, stops = (integers(spans[column]) for column in ("shard", "start", "stop"))
-        self._paths = np.empty(shards.max(initial=0) + 1, np.dtypes.StringDType())
-        self._paths[shards] = spans["file"].to_pylist()
+        self._paths = dict(zip(shards.tolist(), spans["file"].to_pylist(), strict=True))
         # The range of each shard's chunk that holds this split.
-        self._low, self._high = np.full(len(self._paths), 1 << 62), np.zeros(len(self._paths), int)
+        self._high = np.zeros(shards.max(initial=0) + 1, np.int64)
+        self._low = np.full_like(self._high, 1 << 62)
         np.minimum.at(self._low, shards, starts)
         np.maximum.at(self._high, shards, stops)
         self._documents: Recent[int, tuple[np.ndarray, np.ndarray]] = Recent(1024, 128 << 20)
@@ -125,20 +125,19 @@ class Tokens(Dataset):
         spans = self._edges.searchsorted(firsts, "right") - 1
         starts = firsts - self._edges[spans] + self._start[spans]
         within = firsts + length < self._edges[spans + 1]
-        tokens = np.empty((len(ids), length + 1), self._dtype)
+        shards = self._shard[spans].tolist()
+        files = [self._item(cache, shard) if cache else self._paths[shard] for shard in shards]
+        rows = [  # Bytes are joined more quickly than arrays, and keep no file in a full cache.
+            chunk(file)[start : start + length + 1].tobytes() if inside else b""
+            for file, start, inside in zip(files, starts.tolist(), within.tolist(), strict=True)
+        ]
         ends = {}
-        shards = self._shard[spans]
-        paths = [self._item(cache, s) for s in shards] if cache else self._paths[shards].tolist()
-        places = zip(paths, starts.tolist(), within.tolist(), strict=True)
-        for row, (path, start, inside) in enumerate(places):
-            if inside:
-                tokens[row] = chunk(path)[start : start + length + 1]
-            else:
-                pieces = self._crossing(cache, int(firsts[row]))
-                joined = np.concatenate([chunk(file)[a:b] for _, file, a, b in pieces])
-                tokens[row, : len(joined)] = joined
-                tokens[row, len(joined) :] = self.eos or 0
-                ends[row] = len(joined) - self._shift
+        for row in (~within).nonzero()[0].tolist():
+            pieces = [chunk(file)[a:b] for _, file, a, b in self._crossing(cache, int(firsts[row]))]
+            count = sum(map(len, pieces))
+            pieces.append(np.full(length + 1 - count, self.eos or 0, self._dtype))
+            rows[row], ends[row] = b"".join(pieces), count - self._shift
+        tokens = np.ndarray((len(ids), length + 1), self._dtype, b"".join(rows))
         arrays = {
             "input_ids": tokens[:, :-1].astype(np.int64),
             "labels": tokens[:, self._shift : length + self._shift].astype(np.int64),

@@ -1,9 +1,10 @@
-"""Latent files: safetensors whose fields all have one row per sample.
+"""The arrays in a store's files. A latent file is safetensors whose fields have a row per sample.
 
 The safetensors library wants every tensor in memory to write one, and gives no offsets to gather
 rows from, so the few lines of its layout are spelled out here.
 """
 
+import io
 import json
 import math
 import struct
@@ -88,3 +89,11 @@ def arrays(data: np.ndarray) -> dict[str, np.ndarray]:
         )
         for name, entry in entries.items()
     }
+
+
+def tokens(data: np.ndarray) -> np.ndarray:
+    """A view of the ids in the bytes of a chunk, which is a `.npy` file."""
+    head = io.BytesIO(data[:4096].tobytes())
+    np.lib.format.read_magic(head)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(head)
+    return np.frombuffer(data, dtype, shape[0], head.tell())

@@ -128,9 +128,4 @@ class StoredSplit:
             if checksum(file) != PurePosixPath(path).stem:
                 raise self._store.damaged(path, "does not match its checksum")
             data = np.asarray(np.memmap(file, np.uint8, "r"))
-            if not path.endswith(".npy"):
-                return tensors.arrays(data)
-            file.seek(0)
-            np.lib.format.read_magic(file)
-            _, _, dtype = np.lib.format.read_array_header_1_0(file)
-            return data[file.tell() :].view(dtype)
+            return tensors.tokens(data) if path.endswith(".npy") else tensors.arrays(data)

@@ -1,6 +1,6 @@
 """Shows that memory stays flat, and time grows linearly, when a shard is ten times larger.
 
-    python benchmarks/memory.py
+    python -m benchmarks.memory
 
 Each shard is built from index to snapshot in a process of its own, on one rank. The encoder and
 the tokenizer cost next to nothing, so that what grows is data-assets and not a model.

@@ -1,6 +1,6 @@
 """Measures what the order costs at scale: its memory, and the first batch far into a run.
 
-    python benchmarks/order.py
+    python -m benchmarks.order
 
 The snapshot is real, but all its parts are one small file, so 10^9 samples fit on any disk.
 """
@@ -14,43 +14,15 @@ import tracemalloc
 import numpy as np
 import pyarrow as pa
 
+from benchmarks.snapshots import DATASET, write_snapshot
 from data_assets.runtime import open_latents, train_loader
-from data_assets.store import Store, tensors
-from data_assets.store.snapshots import Latents, Manifest, publish
 
 BATCH = 256
 
 
-def write_snapshot(root: str, parts: int, rows: int) -> None:
-    store = Store(root)
-    head, _ = tensors.header({tensors.BARE: tensors.Field("float32", (4,))}, rows)
-    body = np.arange(rows * 4, dtype=np.float32).tobytes()
-    file, _ = store.add_file(".safetensors", lambda out: out.write(head + body))
-    table, _ = store.add_table(pa.table({"row.x": np.arange(rows)}))
-    same = {"split": "train", "bucket": 0, "start": 0, "count": rows, "file.x": file}
-    tables = {
-        "shards": {"name": [f"{n:06}.tar" for n in range(parts)], "rows": [table] * parts},
-        "groups": {"shard": np.arange(parts)} | {key: [one] * parts for key, one in same.items()},
-    }
-    shapes = [{tensors.BARE: ["float32", [4]]}]
-    manifest = Manifest(
-        dataset="large",
-        samples={"train": parts * rows},
-        tokens={},
-        rejected=0,
-        filtered=0,
-        meta={},
-        latents={"x": Latents(recipe={}, required=True, shapes=shapes, info={}, empty=None)},
-        tokenizer=None,
-        buckets=[{"x": 0}],
-        tables={name: store.add_table(pa.table(columns))[0] for name, columns in tables.items()},
-    )
-    publish(store, manifest, started=time.time())
-
-
 def loader_at(root: str, step: int):
     """A loader with the state that `step` steps of training would have saved."""
-    loader = train_loader(open_latents(root, "large"), BATCH, steps=10**9)
+    loader = train_loader(open_latents(root, DATASET), BATCH, steps=10**9)
     state = loader.state_dict()
     ((name, identity, _, _),) = state["sources"]
     loader.load_state_dict(
@@ -83,7 +55,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as root:
-        write_snapshot(root, args.parts, args.rows)
+        write_snapshot(root, [np.zeros((args.rows, 4), np.float32)], copies=args.parts)
         pairs = [
             [seconds_to_first_batch(root, step) for step in (0, args.step)]
             for _ in range(args.repeats)

@@ -1,6 +1,6 @@
 """What keeping a dataset fresh costs, with 100 shards and with 10,000.
 
-Run it as `python benchmarks/upkeep.py [SHARDS ...]`.
+Run it as `python -m benchmarks.upkeep [SHARDS ...]`.
 """
 
 import io

@@ -4,6 +4,8 @@ import argparse
 import importlib
 import json
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchmarks.speed.report import write_report
@@ -26,14 +28,21 @@ def main() -> None:
         parser.error(f"there is no stage {min(unknown)}; choose from {', '.join(MODULES)}")
     folder = args.folder.absolute() / ("tiny" if args.tiny else "full")
     folder.mkdir(parents=True, exist_ok=True)
-    for name in args.modules or MODULES:
-        setup, results = Setup(folder / name, args.tiny, args.text or []), []
-        for stage in importlib.import_module(f"benchmarks.speed.{name}").stages(setup):
-            print(f"{stage.title}: {stage.work}", file=sys.stderr, flush=True)
-            results.append(run_stage(stage, 1 if args.tiny else args.rounds))
-        (folder / f"{name}.json").write_text(json.dumps(results, indent=1))
+    names, rounds = args.modules or MODULES, 1 if args.tiny else args.rounds
+    setups = [Setup(folder / name, args.tiny, args.text or []) for name in names]
+    # Tiny figures mean nothing, so those stages may disturb each other.
+    with ProcessPoolExecutor(2 if args.tiny else 1) as pool:
+        list(pool.map(partial(_run_module, rounds), setups))
     files = [folder / f"{name}.json" for name in MODULES]
     write_report([one for f in files if f.exists() for one in json.loads(f.read_text())], folder)
+
+
+def _run_module(rounds: int, setup: Setup) -> None:
+    results = []
+    for stage in importlib.import_module(f"benchmarks.speed.{setup.folder.name}").stages(setup):
+        print(f"{stage.title}: {stage.work}", file=sys.stderr, flush=True)
+        results.append(run_stage(stage, rounds))
+    setup.folder.with_suffix(".json").write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,11 @@ _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
 
 def run_stage(stage: Stage, rounds: int) -> dict[str, Any]:
     """Contenders take turns, so that a slow minute of the machine falls on all of them."""
-    best = [
-        max((_round(one, setting, check=True) for setting in one.settings), key=_warm)
-        for one in stage.contenders
-    ]
+    best = [_round(one, _best_setting(one), check=True) for one in stage.contenders]
     for contender, result in zip(stage.contenders, best, strict=True):
         require_same(stage, contender.name, best[0]["delivered"], result["delivered"])
     runs = [[result] for result in best]
-    for _ in range(rounds - 1):
+    for _ in range(rounds - 1 if stage.timed else 0):
         for contender, own in zip(stage.contenders, runs, strict=True):
             own.append(_round(contender, own[0]["setting"], check=False))
     return {
@@ -65,8 +62,20 @@ def python_in(peer: bool, *arguments: object, **options: Any) -> subprocess.Pope
     return subprocess.Popen(command, cwd=ROOT, env=os.environ | _QUIET, **options)
 
 
-def _warm(result: dict[str, Any]) -> float:
-    return result["warm"]
+def call_in_peers(function: Callable[..., object], *arguments: object) -> None:
+    """For a peer's own writer. It gets its arguments as text."""
+    name = function.__name__
+    code = f"import sys; from {function.__module__} import {name}; {name}(*sys.argv[1:])"
+    with tempfile.TemporaryFile() as log:
+        if python_in(True, "-c", code, *arguments, stdout=log, stderr=log).wait():
+            log.seek(0)
+            sys.exit(f"{name} failed:\n{log.read().decode(errors='replace')[-5000:]}")
+
+
+def _best_setting(contender: Contender) -> dict[str, Any]:
+    if len(contender.settings) == 1:
+        return contender.settings[0]
+    return max(contender.settings, key=lambda one: _round(contender, one, check=False)["warm"])
 
 
 def _round(contender: Contender, setting: dict[str, Any], check: bool) -> dict[str, Any]:
@@ -91,7 +100,7 @@ def _round(contender: Contender, setting: dict[str, Any], check: bool) -> dict[s
         if process.returncode:
             sys.exit(f"{contender.name} failed:\n{log.read_text(errors='replace')[-5000:]}")
         result = json.loads(order.read_text()) | {"setting": setting, "memory": peak}
-    figures = ", ".join(f"{key} {result[key]:,.5g}" for key in ("cold", "warm") if key in result)
+    figures = ", ".join(f"{key} {result[key]:,.6g}" for key in ("cold", "warm") if key in result)
     print(f"  {contender.name} {setting or ''}: {figures}", file=sys.stderr, flush=True)
     return result
 

@@ -51,6 +51,8 @@ class Stage:
     goals: list[Goal] = field(default_factory=list)
     tolerance: float = 0.0
     """How far delivered numbers may lie from ours, as a share of the largest."""
+    timed: bool = True
+    """A figure that is no speed is the same in every round, so one is enough."""
 
 
 class Setup(NamedTuple):

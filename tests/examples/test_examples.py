@@ -67,8 +67,9 @@ def test_lightning_starts_its_own_ranks_and_validates_each_sample_once(photos, t
     assert re.findall(r"step (\d+): loss \d\S+ over 5 samples", output) == ["4", "8"]
 
 
-def test_the_order_benchmark_runs():
+def test_the_order_benchmark_runs(monkeypatch):
+    monkeypatch.chdir(ROOT)
     options = ["--parts=20", "--rows=50", "--repeats=1"]
-    output = finish(start([sys.executable, ROOT / "benchmarks/order.py", *options]))
+    output = finish(start([sys.executable, "-m", "benchmarks.order", *options]))
     assert "1,000 samples in 20 parts" in output
     assert "times as long" in output

@@ -1,6 +1,8 @@
 """The `data-assets` command. Each module here adds its commands with `register`."""
 
 import argparse
+import atexit
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,6 +14,9 @@ from data_assets.errors import DataAssetsError, explain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Or a quarter of the start-up goes to looking for garbage among Dagster's classes.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     parser = argparse.ArgumentParser(
         prog="data-assets", description="Builds training data, as datasets.yaml describes it."
     )

@@ -25,16 +25,16 @@ def select(samples: Iterable[Sample], config: DatasetConfig, asset: str) -> Iter
 
 def selector(config: DatasetConfig, asset: str) -> Callable[[Sample], list[Source]]:
     """Gives a sample's inputs; none unless the asset is to read it."""
-    names, claimed = config.inputs[asset], config.all_inputs
+    names, claimed, filters = config.inputs[asset], config.all_inputs, config.filter
 
     def sources_of(sample: Sample) -> list[Source]:
         try:
-            if is_filtered(sample, config):
+            if filters and is_filtered(sample, config):
                 return []
         except Rejected:
             return []
-        sources = [find_input(sample, name, claimed) for name in names]
-        return list(filter(None, sources)) if all(sources) else []
+        sources = [source for name in names if (source := find_input(sample, name, claimed))]
+        return sources if len(sources) == len(names) else []
 
     return sources_of
 
@@ -67,9 +67,12 @@ def summarize(samples: Iterable[Sample], config: DatasetConfig, asset: str) -> R
     for sample in samples:
         if sources := sources_of(sample):
             order = chunk_order(sample, config) if asset == TOKENS else ""
-            read.update(f"{' '.join(source.digest for source in sources)} {order}".encode())
+            for source in sources:
+                read.update(f"{source.digest} ".encode())
+                for member in source.members:
+                    size += member.size
+            read.update(str(order).encode())
             count += 1
-            size += sum(member.size for source in sources for member in source.members)
         read.update(b"\n")
     return {"digest": read.hexdigest(), "samples": count, "bytes": size}
 

@@ -24,7 +24,7 @@ _PAX_RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
 # The type flags of headers.
 _FILES, _EXTENSIONS, _LINKS = set(b"0\x007"), set(b"xXgLK"), set(b"12")
 _WITHOUT_BYTES = set(b"3456")  # Devices, folders and pipes.
-_HARD_LINK, _SPARSE, _GLOBAL = b"1Sg"
+_HARD_LINK, _SPARSE, _PAX, _GLOBAL = b"1Sxg"
 _LONG_NAMES = {ord("L"): b"path", ord("K"): b"linkpath"}
 
 
@@ -62,7 +62,15 @@ class TarWalker:
                 raise self._damaged(self._offset - BLOCK)
             kind, size = header[156], numbers(header[124:136])
             if kind in _EXTENSIONS:
-                extended |= self._extension(kind, size)
+                if size > _MOST_HEADER:
+                    raise self._damaged(self._offset - BLOCK)
+                self._offset += len(data := read(padded := size + -size % BLOCK))
+                if len(data) < padded:
+                    raise self._cut("a header")
+                if kind == _PAX and data.startswith(b"%d mtime=" % size, 0, size):
+                    extended[b"mtime"] = b""  # Python's tarfile writes just this for each file.
+                else:
+                    extended |= self._extension(kind, data[:size], self._offset - padded - BLOCK)
                 continue
             raw = header[:100].partition(b"\0")[0]
             # GNU archives keep times where ustar has the prefix.
@@ -119,15 +127,9 @@ class TarWalker:
         """The low half of a whole header's Adler-32: one plus the sum of its bytes, mod 65521."""
         return (1 + self._number(field) - 8 * ord(" ") + sum(field)) % 65521
 
-    def _extension(self, kind: int, size: int) -> dict[bytes, bytes]:
-        start = self._offset - BLOCK
-        if size > _MOST_HEADER:
-            raise self._damaged(start)
-        data = self._exactly(size + -size % BLOCK, "a header")[:size]
+    def _extension(self, kind: int, data: bytes, start: int) -> dict[bytes, bytes]:
         if kind in _LONG_NAMES:
             return {_LONG_NAMES[kind]: data.partition(b"\0")[0]}
-        if kind != _GLOBAL and data.startswith(b"%d mtime=" % size):  # Python writes one for each.
-            return {b"mtime": b""}
         records, at = {}, 0
         while at < len(data) and data[at]:
             match = _PAX_RECORD.match(data, at)

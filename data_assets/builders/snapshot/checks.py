@@ -44,7 +44,7 @@ def latents_finite(draft: Draft) -> Finding | None:
     if not found:
         return None
     return Finding(
-        f"{len(found):,} samples are rejected for values that are not finite:"
+        f"Samples that are rejected for values that are not finite ({len(found):,}):"
         + listing(f"{row['shard']}: {row['key']}: {row['reason']}" for row in found),
         blocks=rejected_share(draft) is not None,
     )
@@ -82,7 +82,7 @@ def no_duplicates(draft: Draft) -> Finding | None:
     if not (found := find_duplicates(draft)["within"])["count"]:
         return None
     return Finding(
-        f"{found['count']:,} samples repeat the content of another in their split:"
+        f"Samples that repeat the content of another in their split ({found['count']:,}):"
         + listing(map(", ".join, found["examples"])),
         blocks=False,
     )

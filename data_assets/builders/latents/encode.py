@@ -29,6 +29,7 @@ from data_assets.store.tensors import INPUT
 log = logging.getLogger(__name__)
 
 _UNWRITTEN_BATCHES = 2
+_BFLOAT16_EXPONENT = 0x7F80  # All ones in NaN and infinity.
 
 
 def encode_shard(
@@ -126,10 +127,10 @@ def _encode(
 
 
 def _keep_finite(items: list[Item], results: Callable[[], Tensors], part: PartWriter) -> None:
-    tensors, keep = results(), torch.ones(len(items), dtype=torch.bool)
+    tensors, keep = results(), np.ones(len(items), bool)
     for tensor in tensors.values():
-        finite = tensor.isfinite().reshape(len(items), tensor[0].numel()).all(1)
-        for item in (items[row] for row in (keep & ~finite).nonzero()):
+        finite = _finite(tensor).reshape(len(items), tensor[0].numel()).all(1)
+        for item in (items[row] for row in np.flatnonzero(keep & ~finite)):
             part.reject(
                 item.position,
                 f"its encoding has {NOT_FINITE} values in {dtype_name(tensor)}; if it "
@@ -138,10 +139,17 @@ def _keep_finite(items: list[Item], results: Callable[[], Tensors], part: PartWr
         keep &= finite
     if not keep.all():
         items = [item for item, kept in zip(items, keep, strict=True) if kept]
-        tensors = {name: tensor[keep] for name, tensor in tensors.items()}
+        tensors = {name: tensor[torch.from_numpy(keep)] for name, tensor in tensors.items()}
     if items:
         facts = {
             INPUT + name: torch.from_numpy(np.stack([item.facts[name] for item in items]))
             for name in items[0].facts
         }
         part.add([item.position for item in items], tensors | facts)
+
+
+def _finite(tensor: torch.Tensor) -> np.ndarray:
+    """By NumPy: in this thread, torch would start a second team of threads beside the model's."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy() & _BFLOAT16_EXPONENT != _BFLOAT16_EXPONENT
+    return np.isfinite(tensor.numpy())

@@ -64,7 +64,13 @@ def test_several_inputs_are_one_argument_each_and_keep_their_own_size(workspace)
 
 
 @pytest.mark.parametrize(
-    ("value", "dtype"), [("float('nan')", None), ("1e6", "float16")], ids=["nan", "overflow"]
+    ("value", "dtype"),
+    [
+        ("float('nan')", None),
+        ("1e6", "float16"),
+        ("float('nan')", "bfloat16"),
+        ("-3.4e38", "bfloat16"),
+    ],
 )
 def test_a_value_that_is_not_finite_rejects_its_sample(workspace, value, dtype):
     body = f"return torch.where(x[:, 0, 0, 0] == 2, {value}, x[:, 0, 0, 0].float())"

@@ -41,7 +41,7 @@ def _real_model(setup: Setup) -> Stage:
 
 
 def _light_model(setup: Setup) -> Stage:
-    shards, work = photo_shards(setup, 8 if setup.tiny else 48)
+    shards, work = photo_shards(setup, 8 if setup.tiny else 32)
     # At these sizes the crop starts on a whole pixel, so all contenders cut the same one.
     latent = vit_latent(48 if setup.tiny else 240, 4, patch=16, width=64, layers=0, outputs=64)
     arguments = {"shards": shards, "latent": latent}

@@ -79,6 +79,9 @@ def _known_words(spec: Spec) -> bool:
     *splits, last = first.get("pretokenizers") or [first]
     if last["type"] != "ByteLevel" or (splits and last["add_prefix_space"]):
         return False
+    added = (token["content"] for token in spec["added_tokens"] if not token["special"])
+    if last["add_prefix_space"] and any(text.startswith(" ") for text in added):
+        return False  # gigatoken would match the space that it has put there itself.
     split = {"type": "Split", "behavior": "Isolated", "invert": False}
     known = [[split | {"pattern": {"Regex": pattern}}] for pattern in PATTERNS]
     return not splits if last["use_regex"] else splits in known

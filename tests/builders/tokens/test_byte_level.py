@@ -104,6 +104,7 @@ def test_both_know_the_same_letters_and_digits(tmp_path, pattern):
         {"model": {"end_of_word_suffix": "</w>"}},
         {"added": [AddedToken("<t>", single_word=True)]},
         {"added": [AddedToken("ab", normalized=True), AddedToken("bc", normalized=False)]},
+        {"pre_tokenizer": words(prefix=True), "added": [" a"]},
         {"added": ["oft"]},
         {"added": [">>"]},
     ],

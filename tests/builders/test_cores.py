@@ -4,12 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
 import pytest
 
-from data_assets.builders.cores import crew, each_shard
+from data_assets.builders.cores import crew, each_shard, machine
 from data_assets.builders.plan import plan_dataset
 from data_assets.builders.progress import Progress
 from data_assets.builders.project import Project
@@ -47,7 +48,7 @@ from data_assets.builders.cores import crew
 from data_assets.builders.progress import Progress
 from data_assets.builders.project import Project
 
-crew._BYTES_FOR_A_PROCESS, crew._core_count = 1, lambda: 2
+crew._BYTES_FOR_A_PROCESS, crew.core_count = 1, lambda: 2
 build = Build.freeze(Project("datasets.yaml"), "d")
 crew.each_shard(build, stub.task, build.shards, Progress(print, 4, "shards"))
 """
@@ -56,7 +57,7 @@ crew.each_shard(build, stub.task, build.shards, Progress(print, 4, "shards"))
 @pytest.fixture(autouse=True)
 def two_cores(workspace, monkeypatch):
     monkeypatch.setattr(crew, "_BYTES_FOR_A_PROCESS", 1)
-    monkeypatch.setattr(crew, "_core_count", lambda: 2)
+    monkeypatch.setattr(crew, "core_count", lambda: 2)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(workspace.root), ROOT]))
 
 
@@ -115,7 +116,7 @@ def test_helpers_build_what_one_process_does(workspace, tmp_path, monkeypatch):
     write_corpus(workspace, **settings)
     write_corpus(alone := Workspace(tmp_path / "alone"), **settings)
     with monkeypatch.context() as patch:
-        patch.setattr(crew, "_core_count", lambda: 1)
+        patch.setattr(crew, "core_count", lambda: 1)
         alone.build()
     real = crew._Crew.claim
 
@@ -143,3 +144,88 @@ def test_a_plan_starts_no_helper_since_that_would_write(workspace, monkeypatch):
     assert set(processes) == {1}
     workspace.freeze().survey()
     assert processes[-1] == 2
+
+
+def test_a_helper_that_is_dismissed_at_work_leaves_no_scratch_file(workspace, monkeypatch):
+    def fail(self, number):
+        wait_for(lambda: list(workspace.root.glob("**/scratch/*")))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(crew._Crew, "claim", fail)
+    with pytest.raises(KeyboardInterrupt):
+        run_stub(workspace, "build.store.add_file('.npy', lambda file: time.sleep(600))")
+    assert not list(workspace.root.glob("**/scratch/*"))
+
+
+def test_a_helper_that_will_not_stop_is_killed(workspace, monkeypatch):
+    def fail(self, number):
+        wait_for((workspace.root / "deaf").exists)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(crew._Crew, "claim", fail)
+    monkeypatch.setattr(crew, "_GRACE_SECONDS", 0.01)
+    before = psutil.Process().children()
+    deaf = "import signal; signal.signal(15, signal.SIG_IGN); reached.with_name('deaf').touch()"
+    with pytest.raises(KeyboardInterrupt):
+        run_stub(workspace, f"{deaf}; time.sleep(600)")
+    assert set(psutil.Process().children()) <= set(before)
+
+
+@pytest.mark.parametrize("refused", ["_recruit", "_feed"])
+def test_a_machine_with_no_room_for_a_thread_does_without(workspace, monkeypatch, refused):
+    real = threading.Thread.start
+
+    def start(thread):
+        if getattr(thread._target, "__name__", "") == refused:
+            (workspace.root / "reached").touch()
+            raise RuntimeError("can't start new thread")
+        real(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    before = psutil.Process().children()
+    assert [result["pid"] for result in run_stub(workspace, "pass")] == [os.getpid()] * 4
+    assert set(psutil.Process().children()) <= set(before)
+
+
+@pytest.mark.parametrize(
+    ("memberships", "files", "processes"),
+    [
+        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, 4),
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/job/step", {"job/memory.max": 3 << 30, "job/step/memory.max": "max"}, 3),
+        ("0::/", {"memory.max": 1 << 20}, 1),
+        ("4:memory:/docker/a:b", {"memory/memory.limit_in_bytes": 2 << 30}, 2),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": 50000, "cpu/cpu.cfs_period_us": 100000}, 1),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 4),
+    ],
+)
+def test_a_container_s_limits_bound_the_processes(
+    workspace, monkeypatch, memberships, files, processes
+):
+    for name, value in {"memberships": memberships, **files}.items():
+        workspace.write(f"groups/{name}", f"{value}\n")
+    monkeypatch.setattr(machine, "_GROUPS", workspace.root / "groups")
+    monkeypatch.setattr(machine, "_MEMBERSHIPS", workspace.root / "groups/memberships")
+    monkeypatch.setattr(crew, "core_count", machine.core_count)
+    write_corpus(workspace)
+    build = workspace.freeze()
+    with monkeypatch.context() as host:
+        host.setattr(os, "sched_getaffinity", lambda pid: range(128), raising=False)
+        host.setattr(os, "sysconf", lambda name: 1 << 20)
+        found = crew._Crew(build, print, build.shards, Progress(print, 4, "shards"))
+    found.dismiss()
+    assert found._processes == processes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems refuse such names.")
+def test_helpers_work_in_a_folder_whose_name_is_not_utf_8(tmp_path, monkeypatch):
+    workspace = Workspace(tmp_path / os.fsdecode(b"caf\xe9"))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(workspace.root), ROOT]))
+    real = crew._Crew.claim
+
+    def claim(self, number):
+        wait_for((workspace.root / "reached").exists)
+        return real(self, number)
+
+    monkeypatch.setattr(crew._Crew, "claim", claim)
+    assert run_stub(workspace, "pass")[3]["pid"] != os.getpid()

@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import queue
+import signal
 import sys
 import threading
 
@@ -26,6 +27,9 @@ def main(module: str, task: str, cores: str) -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
     build = Build.model_validate(json.loads(lines.get()) | {"shards": []})
     work = getattr(importlib.import_module(module), task)(build, int(cores))
+    # The run dismisses its helpers, also after Ctrl-C. They unwind, which removes scratch files.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     while True:
         print(file=answers, flush=True)
         name, file, sidecar = json.loads(lines.get())

@@ -9,10 +9,12 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
+from data_assets.builders.cores.machine import core_count, memory_bytes
 from data_assets.builders.progress import Progress
 from data_assets.shards.samples import Shard
 from data_assets.storage import storage_for
@@ -28,9 +30,10 @@ Task = Callable[["Build", int], Callable[[Shard], T]]
 It returns the work on a shard, which must keep its result in the store, and look there first.
 """
 
-_BYTES_FOR_A_PROCESS = 8 << 20
+_BYTES_FOR_A_PROCESS, _MEMORY_FOR_A_PROCESS = 8 << 20, 1 << 30
 # One more helper starts at each tick, unless shards go by as fast as finished ones do.
 _TICK_SECONDS, _FINISHED_IN_A_TICK = 0.1, 50
+_GRACE_SECONDS = 5  # For a helper to remove its scratch files.
 
 
 def each_shard(
@@ -56,10 +59,6 @@ def each_shard(
         crew.dismiss()
 
 
-def _core_count() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 class _Crew:
     def __init__(
         self, build: "Build", task: Task[object], shards: Sequence[Shard], progress: Progress
@@ -73,10 +72,12 @@ class _Crew:
         shares = round(sum(sizes) / max(_BYTES_FOR_A_PROCESS, *sizes, 0))
         # A dry run's store lives in this process alone.
         shared = build.store.storage is storage_for(build.store.root)
-        self._processes = min(_core_count(), shares) if shared and shares else 1
-        self.cores_each = _core_count() // self._processes
+        cores, room = core_count(), memory_bytes() // _MEMORY_FOR_A_PROCESS
+        self._processes = max(1, min(cores, room, shares)) if shared else 1
+        self.cores_each = cores // self._processes
         self._recruiter = threading.Thread(target=self._recruit, daemon=True)
-        self._recruiter.start()
+        with suppress(RuntimeError):  # The machine has no room for another thread.
+            self._recruiter.start()
 
     def claim(self, number: int) -> bool:
         """Whether the shard was still free. If a helper has it, waits for that."""
@@ -86,8 +87,13 @@ class _Crew:
 
     def dismiss(self) -> None:
         self._over.set()
-        self._recruiter.join()
+        if self._recruiter.is_alive():
+            self._recruiter.join()
+        for process, _ in self._helpers:
+            process.terminate()
+        deadline = time.monotonic() + _GRACE_SECONDS
         for process, feeder in self._helpers:
+            feeder.join(deadline - time.monotonic())
             process.kill()
             feeder.join()
 
@@ -109,8 +115,13 @@ class _Crew:
             stderr=subprocess.DEVNULL,
         )
         feeder = threading.Thread(target=self._feed, args=[process], daemon=True)
-        self._helpers.append((process, feeder))
-        feeder.start()
+        try:
+            feeder.start()
+        except RuntimeError:  # The machine has no room for another thread.
+            with process:
+                process.kill()
+        else:
+            self._helpers.append((process, feeder))
 
     def _feed(self, process: subprocess.Popen[bytes]) -> None:
         def answers(line: str) -> bool:
@@ -120,7 +131,7 @@ class _Crew:
             return bool(process.stdout.readline())
 
         with suppress(BrokenPipeError), process:
-            alive = answers(self._build.model_dump_json(exclude={"shards"}))
+            alive = answers(json.dumps(self._build.model_dump(mode="json", exclude={"shards"})))
             while alive and (number := self._lend()) is not None:
                 try:
                     alive = answers(json.dumps(self._shards[number]))

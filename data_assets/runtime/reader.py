@@ -67,6 +67,11 @@ def transformed(
             reseed(seed)
             try:
                 result = transform(sample)
+            except StopIteration as error:  # The loop would take it for the end of the data.
+                raise DataAssetsError(
+                    f"The transform raised StopIteration on the sample {name!r}. Give its next() "
+                    "a default, or an iterator that does not run out."
+                ) from error
             except Exception as error:
                 error.add_note(f"The transform was given the sample {name!r}.")
                 raise

@@ -367,3 +367,9 @@ def test_wrong_use_is_refused_when_the_loader_is_made(plain, options, message):
 def test_a_dataset_that_is_not_ours_is_refused_with_the_ways_to_narrow_one(plain):
     with pytest.raises(DataAssetsError, match=r"cannot read a Subset.*select or take"):
         eval_loader(torch.utils.data.Subset(plain, [0]), 2)
+
+
+def test_a_transforms_stop_iteration_is_not_the_end_of_the_data(plain):
+    loader = train_loader(plain, 4, transform=lambda sample: next(iter(())))
+    with pytest.raises(DataAssetsError, match="The transform raised StopIteration on the sample"):
+        list(loader)

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from data_assets.builders.cores.machine import core_count
 from data_assets.builders.launchers import lifeline
 
 RETRY = "Finished parts are kept; materialize again to do the rest."
@@ -31,9 +32,8 @@ def run_ranks(
         *("--local-addr=127.0.0.1", f"--nproc-per-node={len(ranks)}", f"--log-dir={folder}"),
         *("-m", module, str(folder)),
     ]
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     environment = {
-        "OMP_NUM_THREADS": str(max(1, cores // len(ranks))),
+        "OMP_NUM_THREADS": str(max(1, core_count() // len(ranks))),
         **os.environ,
         "PYTHONSAFEPATH": "1",  # A user's tokenize.py must not stand in for Python's.
         lifeline.VARIABLE: "1",

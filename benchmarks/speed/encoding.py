@@ -68,7 +68,7 @@ def _light_model(setup: Setup) -> Stage:
 
 
 def _text(setup: Setup) -> Stage:
-    count = 8 if setup.tiny else 256
+    count = 8 if setup.tiny else 512
     shards = setup.once("captions", lambda to: write_shards(to, "txt", captions(), count))
     latent = {"encoder": "text", "model": "google-t5/t5-small", "options": {"max_length": 77}}
     arguments = {"shards": shards, "latent": latent | {"batch_size": 16}}

@@ -1,5 +1,6 @@
 """Indexing: finding, hashing and recording every member of some tars."""
 
+import gc
 import hashlib
 import json
 import tempfile
@@ -56,6 +57,8 @@ def ours(folder: str) -> Trial:
     from data_assets.builders.build import Build
     from data_assets.builders.project import Project
     from data_assets.shards.index import iter_index
+
+    gc.set_threshold(100_000)  # As the command does.
 
     def surveyed() -> Iterator[tuple]:
         with tempfile.TemporaryDirectory(dir=Path(folder).parent) as root:

@@ -1,5 +1,6 @@
 """A helper. It reads a build and then one shard to a line, and answers each line when done."""
 
+import gc
 import importlib
 import json
 import os
@@ -14,6 +15,7 @@ from data_assets.storage import Entry
 
 
 def main(module: str, task: str, cores: str) -> None:
+    gc.set_threshold(100_000)  # An index is many small objects, none of which is garbage.
     lines = queue.SimpleQueue[bytes]()
 
     def listen() -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _WAITING_BATCHES = 16
+_WAITING_BATCHES_OF_TEXT = 64  # Texts alone cost nothing to decode, so the model does not wait.
 _WAITING_BYTES = 1 << 29
 
 
@@ -38,15 +39,23 @@ def ahead(jobs: Iterable[Job], threads: int, depth: int) -> Iterator[Item]:
         yield from filter(None, (future.result() for future in pending))
 
 
-def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """Texts wait for more of their kind, so that those of like length go together."""
+def batches(
+    items: Iterable[Item], size: int, lengths: Callable[[list[str]], list[int]] | None = None
+) -> Iterator[list[Item]]:
+    """Texts wait for more of their kind, so that those of like length go together.
+
+    `lengths` counts tokens, for an encoder of one text. Without it, characters stand in.
+    """
     groups: dict[tuple[Any, ...], list[Item]] = {}
     waiting = 0
 
     def release(key: tuple[Any, ...]) -> Iterator[list[Item]]:
         nonlocal waiting
-        group = sorted(groups.pop(key), key=_bytes)
-        waiting -= sum(map(_bytes, group))
+        group = groups.pop(key)
+        waiting -= sum(counts := list(map(_bytes, group)))
+        if lengths and key == (str,):
+            counts = lengths([item.values[0] for item in group])
+        group = [group[row] for row in np.argsort(counts, kind="stable")]
         return (group[start : start + size] for start in range(0, len(group), size))
 
     for item in items:
@@ -55,7 +64,8 @@ def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
         )
         groups.setdefault(key, []).append(item)
         waiting += _bytes(item)
-        if len(groups[key]) == size * (_WAITING_BATCHES if str in key else 1):
+        most = _WAITING_BATCHES_OF_TEXT if key == (str,) else _WAITING_BATCHES
+        if len(groups[key]) == size * (most if str in key else 1):
             yield from release(key)
         while waiting > _WAITING_BYTES:
             yield from release(max(groups, key=lambda key: len(groups[key])))

@@ -64,7 +64,7 @@ def encode_shard(
 
         items = ahead(jobs(), torch.get_num_threads(), 2 * encoder.batch_size)
         left = indexed.inputs[asset]["samples"]
-        for batch in batches(items, encoder.batch_size):
+        for batch in batches(items, encoder.batch_size, encoder.extra("lengths")):
             for piece, results in _encode(batch, encoder):
                 write(partial(_keep_finite, piece, results, part))
             advance(len(batch))

@@ -51,6 +51,10 @@ class TextEncoder:
             and "siglip" not in self.tower.body.config.model_type
         )
 
+    def lengths(self, texts: list[str]) -> list[int]:
+        tokens = self.tokenizer(texts, max_length=self.max_length, truncation=True)
+        return list(map(len, tokens["input_ids"]))
+
     def __call__(self, texts: list[str]) -> dict[str, torch.Tensor]:
         tokens = self.tokenizer(
             list(texts),

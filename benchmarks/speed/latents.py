@@ -33,7 +33,7 @@ def stages(setup: Setup) -> Iterator[Stage]:
     size = parts * rows * 2 * np.prod(SHAPE) / 1e9
     yield Stage(
         "latent loader",
-        f"32 KiB samples in shuffled batches of {BATCH}, {size:.1f} GB in {parts} parts",
+        f"32 KiB samples in shuffled batches of {BATCH}, {size:.2g} GB in {parts} parts",
         "samples/s",
         [
             Contender(OURS, ours, {"folder": store}, store),

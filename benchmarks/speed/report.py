@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterator, Sequence
+from operator import truediv
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -24,14 +25,15 @@ def write_report(results: Sequence[Result], folder: Path) -> None:
 def _goals(results: Sequence[Result]) -> Iterator[str]:
     yield "| stage | against | goal | measured | |\n|---|---|--:|--:|---|"
     for result in results:
-        warm = {name: median(one["warm"]) for name, one in result["contenders"].items()}
+        warm = {name: one["warm"] for name, one in result["contenders"].items()}
         for goal in result["goals"]:
-            best = max(goal["against"], key=warm.__getitem__, default=None)
-            value = warm[OURS] / warm[best] if best else warm[OURS]
+            best = max(goal["against"], key=lambda name: median(warm[name]), default=None)
+            # Each round has its own ratio, since the machine's speed drifts between rounds.
+            values = list(map(truediv, warm[OURS], warm[best])) if best else warm[OURS]
             unit = "\N{MULTIPLICATION SIGN}" if best else result["unit"]
-            met = value < goal["bound"] if goal["below"] else value >= goal["bound"]
+            met = (median(values) < goal["bound"]) == goal["below"]
             bound = f"{'under ' * goal['below']}{goal['bound']:g} {unit}"
-            cells = result["title"], best or "", bound, f"{_number(value)} {unit}"
+            cells = result["title"], best or "", bound, _spread(values)
             yield _row(*cells, "met" if met else "**short**")
 
 

@@ -24,7 +24,8 @@ def test_the_report_holds_us_against_a_peers_best_setting(tmp_path):
     peer = Contender("peer", constant, {}, settings=({"figure": 2}, {"figure": 4}, {"figure": 3}))
     write_report([race(peer, [Goal(3, ("peer",)), Goal(4, ("peer",))])], tmp_path)
     text = (tmp_path / "results.md").read_text().replace("\N{MULTIPLICATION SIGN}", "x")
-    assert "| race | peer | 3 x | 3 x | met |\n| race | peer | 4 x | 3 x | **short** |" in text
+    assert "| race | peer | 3 x | 3 (3 to 3) | met |" in text
+    assert "| race | peer | 4 x | 3 (3 to 3) | **short** |" in text
     assert "| peer, `figure=4` | 4 (4 to 4) |" in text
     assert "race, rows/s" in (tmp_path / "performance.svg").read_text()
 

@@ -72,7 +72,7 @@ def _chart(results: Sequence[Result], path: Path) -> None:
         for panel, result in zip(panels, results, strict=True):
             names = list(result["contenders"])
             values = [median(one["warm"]) for one in result["contenders"].values()]
-            colours = ["#1f6feb" if name == OURS else "#afb8c1" for name in names]
+            colours = ["#1f6feb" if name.startswith(OURS) else "#afb8c1" for name in names]
             drawn = panel.barh(names, values, color=colours)
             panel.bar_label(drawn, list(map(_number, values)), padding=3)
             panel.set_title(f"{result['title']}, {result['unit']}", loc="left", weight="bold")

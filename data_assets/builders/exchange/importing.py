@@ -25,8 +25,8 @@ from data_assets.builders.config.schema import (
 )
 from data_assets.builders.config.section import BadKey
 from data_assets.builders.exchange import load_format
-from data_assets.builders.exchange.items import Item, bytes_of
-from data_assets.builders.latents.part import PartWriter
+from data_assets.builders.exchange.items import Item
+from data_assets.builders.latents.part import bytes_of, part_writer
 from data_assets.builders.maintenance.leases import building
 from data_assets.builders.recipes import Recipe
 from data_assets.builders.snapshot.draft import Draft, ShardDraft
@@ -187,8 +187,7 @@ class _Writer:
         )
 
     def _part(self, items: Sequence[Item], asset: str) -> Record:
-        with self.store.scratch_file() as scratch, scratch.open("w+b") as spool:
-            writer = PartWriter(self.store, spool, len(items))
+        with part_writer(self.store, len(items)) as writer:
             for position, item in enumerate(items):
                 if fields := item.latents.get(asset):
                     writer.add([position], {name: one[None] for name, one in fields.items()})

@@ -48,12 +48,6 @@ def item_of(key: str, values: Mapping[Any, Any], where: object) -> Item:
     return item
 
 
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
-    flat.view(tensor.shape).copy_(tensor)
-    return flat.view(torch.uint8).numpy().data
-
-
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
 

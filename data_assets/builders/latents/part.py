@@ -64,9 +64,7 @@ class PartWriter:
         }
 
     def _append(self, tensor: torch.Tensor) -> tuple[int, int]:
-        # A contiguous tensor may have any stride on an axis of one, which view() would refuse.
-        flat = tensor.detach().contiguous().as_strided([tensor.numel()], [1])
-        return self._spool.tell(), self._spool.write(flat.view(torch.uint8).numpy().data)
+        return self._spool.tell(), self._spool.write(bytes_of(tensor))
 
     def _write(self, file: _File, out: BinaryIO) -> None:
         start, order = header(file.fields, file.rows)
@@ -81,3 +79,9 @@ class PartWriter:
 def part_writer(store: Store, positions: int) -> Iterator[PartWriter]:
     with store.scratch_file() as scratch, scratch.open("w+b") as spool:
         yield PartWriter(store, spool, positions)
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    # A contiguous tensor may have any stride on an axis of one, which view() would refuse.
+    flat = tensor.detach().contiguous().as_strided([tensor.numel()], [1])
+    return flat.view(torch.uint8).numpy().data

@@ -15,9 +15,10 @@ from urllib.parse import unquote
 import torch
 from tensordict import TensorDict
 
-from data_assets.builders.exchange.items import Item, Key, bytes_of, item_of
+from data_assets.builders.exchange.items import Item, Key, item_of
 from data_assets.builders.exchange.sources import local, read_text
 from data_assets.builders.exchange.stored import StoredSplit
+from data_assets.builders.latents.part import bytes_of
 from data_assets.errors import DataAssetsError, listing
 from data_assets.store.tensors import META_DTYPES, batch_key
 
